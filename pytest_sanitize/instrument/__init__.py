@@ -1,0 +1,1 @@
+"""Building or finding a project's instrumented binaries."""

@@ -1,0 +1,96 @@
+"""What `instrument` is asked for, and what it gives back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_sanitize.model import Tool, Word
+
+
+class BuildMode(Word):
+    AUTO = "auto"
+    ALWAYS = "always"
+    NEVER = "never"
+
+
+class BinaryKind(Word):
+    MODULE = "module"
+    LIBRARY = "library"
+    EXECUTABLE = "executable"
+
+
+@dataclass(frozen=True)
+class BuildRequest:
+    tools: tuple[Tool, ...]
+    rootdir: Path
+    invocation_dir: Path
+    paths: tuple[Path, ...] = ()  # The files and directories among pytest's arguments.
+    mode: BuildMode = BuildMode.AUTO
+    sources: tuple[str, ...] = ()  # Directories, sdists or requirements. Empty: the nearest project.
+    native: tuple[Path, ...] = ()  # CMake or Meson source or build directories, or executables.
+    flags: tuple[str, ...] = ()  # The user's compile flags, which come last.
+    config_settings: tuple[str, ...] = ()  # KEY=VALUE, for PEP 517 back ends.
+    isolated: bool = True
+    configure_options: tuple[str, ...] = ()  # For CMake or Meson.
+    preset: str | None = None
+    test_files: tuple[str, ...] = ("test_*.py", "*_test.py")  # Editing these rebuilds nothing.
+    outputs: tuple[Path, ...] = ()  # Reports and histories of this run, which are no sources.
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    family: str  # "gcc" or "clang"
+    version: str
+    cc: tuple[str, ...]
+    cxx: tuple[str, ...] | None
+
+    @property
+    def label(self) -> str:
+        return f"{self.family}{self.version.partition('.')[0]}"
+
+
+@dataclass(frozen=True)
+class ProjectBinary:
+    path: Path  # Absolute, with links resolved.
+    name: str  # For people: the path within the wheel or the build directory.
+    kind: BinaryKind
+    tools: tuple[Tool, ...]  # The sanitizers compiled in, as read from the file.
+    module: str | None = None  # The dotted name that imports it.
+
+
+@dataclass(frozen=True)
+class NativeTree:
+    """Where test executables are."""
+
+    system: str  # "cmake", "meson" or "executable"
+    build: Path  # The build directory, or the executable.
+    source: Path | None = None
+
+
+@dataclass(frozen=True)
+class Product:
+    """One project, built or found."""
+
+    name: str
+    root: Path | None  # Its sources, as debug information names them.
+    binaries: tuple[ProjectBinary, ...]
+    digest: str  # Changes whenever a binary does, and is equal for equal sources in another checkout.
+    mirrors: tuple[Path, ...] = ()  # Copies of `root` and build directories, where generated sources lie.
+    site: Path | None = None  # The unpacked wheel.
+    dependency: bool = False  # From an sdist or a requirement, so its Python code must come from `site` too.
+    native: NativeTree | None = None
+    state: str = "built"  # "built", "cached" or "found"
+
+
+@dataclass(frozen=True)
+class Instrumented:
+    products: tuple[Product, ...]
+    toolchain: Toolchain | None  # None: there is no compiler, and none was needed.
+    preload: tuple[Path, ...] = ()  # What this interpreter must preload, in order: runtimes, then the C++ library.
+    interpreter_tools: tuple[Tool, ...] = ()  # Runtimes that the interpreter itself is linked with.
+    notes: tuple[str, ...] = ()  # Warnings for the header.
+
+    @property
+    def binaries(self) -> tuple[ProjectBinary, ...]:
+        return tuple(binary for product in self.products for binary in product.binaries)

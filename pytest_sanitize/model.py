@@ -1,0 +1,178 @@
+"""The result model: what parsers and runs produce, and what every report is written from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+
+class Word(str, Enum):
+    """An enum that prints as its value on every Python version."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class Tool(Word):
+    """What `--sanitize` takes."""
+
+    ASAN = "asan"
+    UBSAN = "ubsan"
+    LSAN = "lsan"
+    TSAN = "tsan"
+    MSAN = "msan"
+    VALGRIND = "valgrind"
+    NONE = "none"
+
+
+class Role(Word):
+    ERROR = "error"
+    FREED = "freed"
+    ALLOCATED = "allocated"
+    PREVIOUS = "previous"
+    ORIGIN = "origin"
+    THREAD = "thread"
+    PYTHON = "python"
+
+
+class Outcome(Word):
+    PASSED = "passed"
+    FAILED = "failed"
+    ERROR = "error"
+    SKIPPED = "skipped"
+    XFAILED = "xfailed"
+    XPASSED = "xpassed"
+
+
+class Verdict(Word):
+    PASSED = "passed"
+    FAILED = "failed"
+    BROKEN = "broken"
+    FLAKY = "flaky"
+    ORDER_DEPENDENT = "order-dependent"
+
+
+@dataclass(frozen=True)
+class Frame:
+    function: str | None = None
+    file: str | None = None
+    line: int | None = None
+    module: str | None = None
+    column: int | None = None
+    offset: int | None = None  # An address within the calling instruction, as `module` numbers it. For symbolizers.
+    own: bool = False  # In the project's own code.
+    source: str | None = None  # The text of that line, for frames of own code.
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Frames, innermost first."""
+
+    role: Role
+    frames: tuple[Frame, ...]
+    label: str = ""  # Tells stacks of one role apart: "thread T1".
+
+
+@dataclass(frozen=True)
+class Location:
+    file: str
+    line: int | None
+    function: str | None = None
+    column: int | None = None
+    excerpt: tuple[tuple[int, str], ...] = ()  # Numbered lines around `line`, so that a report needs no checkout.
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One defect. A parser fills in the first five fields, `symbols` the next two, and the run the rest."""
+
+    tool: str
+    kind: str
+    message: str
+    stacks: tuple[Stack, ...] = ()
+    raw: str = ""
+    location: Location | None = None
+    fingerprint: str = ""
+    tests: tuple[str, ...] = ()
+    count: int = 1
+    known: bool = False  # Listed in the baseline.
+    expected: bool = False  # Every test that hit it expects it, by a marker.
+    warning: bool = False  # Shown, but fails nothing: a leaked process, by default.
+    notes: tuple[str, ...] = ()
+    when: str = ""  # "setup" or "teardown"; for a finding with no test, "import" or "shutdown".
+    process: str = ""  # The descendant that it happened in, if it did.
+    reproduce: str = ""  # A shell command.
+    runs: tuple[str, ...] = ()  # Names of the runs that saw it.
+
+    @property
+    def fails(self) -> bool:
+        return not (self.known or self.expected or self.warning)
+
+    def stack(self, role: Role) -> Stack | None:
+        return next((stack for stack in self.stacks if stack.role is role), None)
+
+
+@dataclass(frozen=True)
+class FailureCount:
+    """One way in which a test failed, and in how many of its runs."""
+
+    description: str  # "heap-use-after-free at src/table.c:88", or the first line of an assertion.
+    count: int
+    fingerprint: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TestResult:
+    __test__ = False  # Not for pytest to collect.
+
+    run: str
+    nodeid: str
+    outcome: Outcome
+    verdict: Verdict | None = None
+    runs: int = 0
+    failures: int = 0
+    interval: tuple[float, float] | None = None
+    after: tuple[str, ...] = ()
+    findings: tuple[str, ...] = ()  # Fingerprints.
+    triggered: bool = False  # The first failure triggered reruns, and so is left out of `interval`.
+    fresh_runs: int = 0  # How many of `runs` were the first in a new process; the others shared a worker.
+    fresh_failures: int = 0
+    ways: tuple[FailureCount, ...] = ()
+    duration: float = 0.0
+    message: str = ""  # pytest's text for a failure that is no finding, or the reason for a skip.
+    notes: tuple[str, ...] = ()  # From the history: "failed 6 of 200 before; ...".
+    file: str | None = None
+    line: int | None = None
+
+
+@dataclass(frozen=True)
+class Binary:
+    path: str
+    instrumented: tuple[str, ...]
+    loaded: bool
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    tools: tuple[str, ...]
+    complete: bool = True
+    binaries: tuple[Binary, ...] = ()
+    status: int = 0  # The exit status.
+    job: str = ""  # `name` without the shard: what the shards of one job share.
+    shard: tuple[int, int] | None = None
+    selection: str = ""  # A digest of the tests selected before sharding.
+    code: str = ""  # A digest of binaries, Python sources, interpreter and installed versions. Only equal ones pool.
+    commit: str | None = None
+    started: float = 0.0  # Seconds since the epoch.
+    duration: float = 0.0
+    proof: bool = True  # Instrumented code was loaded and no plain copy was, or the tool needs no proof.
+    notes: tuple[str, ...] = ()  # Lines for the summary: threads seen, checks that could not be made.
+    problems: tuple[str, ...] = ()  # Why the run is no pass, apart from its tests and findings.
+
+
+@dataclass(frozen=True)
+class Report:
+    runs: tuple[Run, ...] = ()
+    tests: tuple[TestResult, ...] = ()
+    findings: tuple[Finding, ...] = ()

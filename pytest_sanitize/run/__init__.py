@@ -1,0 +1,1 @@
+"""The launcher, the controller and the workers."""

@@ -1,0 +1,1 @@
+"""Intervals, verdicts, order dependence and history."""

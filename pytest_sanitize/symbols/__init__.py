@@ -1,0 +1,1 @@
+"""Addresses to source lines, the project's own code, and fingerprints."""
