@@ -1,0 +1,63 @@
+"""Writing a report to files, in the format that each one's extension names."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Protocol
+
+from pytest_sanitize.errors import SanitizeError
+from pytest_sanitize.model import Report
+from pytest_sanitize.textfile import write_atomically
+
+FORMATS = {".json": "json_file", ".xml": "junit", ".sarif": "sarif", ".html": "html", ".md": "markdown"}
+
+
+class Format(Protocol):
+    """A module of this package. `root` is the directory that the report's relative paths start from."""
+
+    def render(self, report: Report, root: Path | None = None) -> str: ...
+
+
+def check_paths(paths: Iterable[Path | str]) -> None:
+    """Refuses, before any work is done, a report that could not be written after it."""
+    for path in map(Path, paths):
+        _module_name(path)
+        check_writable(path)
+
+
+def check_writable(path: Path) -> None:
+    import tempfile
+
+    try:
+        if path.is_dir():
+            raise SanitizeError(f"cannot write {path}: it is a directory", "name a file")
+        nearest = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+        # os.access tells root that it may write anywhere, even where the file system refuses.
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise SanitizeError(f"cannot write {path}: {error.strerror}", "choose a writable directory") from None
+
+
+def write_reports(report: Report, paths: Iterable[Path | str], root: Path | None = None) -> None:
+    """Writes every file that it can before it raises for one that it cannot."""
+    failure = None
+    for path in map(Path, paths):
+        try:
+            writer: Format = importlib.import_module(f"{__package__}.{_module_name(path)}")
+            write_atomically(path, writer.render(report, root))
+        except SanitizeError as error:
+            failure = failure or error
+    if failure:
+        raise failure
+
+
+def _module_name(path: Path) -> str:
+    if name := FORMATS.get(path.suffix.lower()):
+        return name
+    raise SanitizeError(
+        f"cannot tell the format of the report {path} from its extension",
+        "end its name in .json, .xml (JUnit), .sarif, .html or .md",
+    )

@@ -1,0 +1,22 @@
+"""Two lines for each kind of finding: what it means, and where to look."""
+
+from __future__ import annotations
+
+import functools
+import json
+from pathlib import Path
+
+_UNKNOWN = (
+    "The tool reported an error of a kind that has no explanation here.",
+    "Read the raw report, and look the kind up in that tool's manual.",
+)
+
+
+def explanation(kind: str) -> tuple[str, str]:
+    return _explanations().get(kind, _UNKNOWN)
+
+
+@functools.cache
+def _explanations() -> dict[str, tuple[str, str]]:
+    groups = json.loads(Path(__file__).with_name("kinds.json").read_text(encoding="utf-8"))
+    return {kind: (means, advice) for kinds, (means, advice) in groups.items() for kind in kinds.split()}

@@ -1,0 +1,139 @@
+"""What a report amounts to: its defects in order of urgency, its totals, and whether it is a pass."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from pytest_sanitize.model import Finding, Outcome, Report, Run, TestResult, Verdict
+from pytest_sanitize.report import phrases
+from pytest_sanitize.report.phrases import counted
+
+FAILING = (Outcome.FAILED, Outcome.ERROR)
+TELLING = (Verdict.BROKEN, Verdict.FLAKY, Verdict.ORDER_DEPENDENT)
+NO_TESTS_COLLECTED = 5
+
+
+@dataclass(frozen=True)
+class Defect:
+    finding: Finding
+    results: tuple[TestResult, ...]
+
+    @property
+    def tests(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*self.finding.tests, *(result.nodeid for result in self.results))))
+
+    @property
+    def reach(self) -> str:
+        if tests := self.tests:
+            return counted(len(tests), "test")
+        return phrases.moment(self.finding) or counted(self.finding.count, "time")
+
+    @property
+    def witness(self) -> TestResult | None:
+        """The test that shows the defect most reliably."""
+        judged = [result for result in self.results if result.verdict in TELLING]
+        return min(
+            judged,
+            key=lambda result: (TELLING.index(result.verdict), -result.failures / max(result.runs, 1)),
+            default=None,
+        )
+
+    @property
+    def verdict(self) -> str:
+        witness = self.witness
+        return phrases.short_verdict(witness) if witness else ""
+
+    @property
+    def fails(self) -> bool:
+        """Under --sanitize-flaky=pass a finding stays in the report, but its tests did not fail."""
+        excused = [result.verdict is Verdict.FLAKY and result.outcome not in FAILING for result in self.results]
+        return self.finding.fails and not (excused and all(excused))
+
+
+def defects(report: Report) -> list[Defect]:
+    """Those that fail the run first, then by how many tests they hit."""
+    hits = defaultdict(list)
+    for result in report.tests:
+        for fingerprint in result.findings:
+            hits[fingerprint].append(result)
+    found = [Defect(finding, tuple(hits.get(finding.fingerprint, ()))) for finding in report.findings]
+    return sorted(found, key=lambda defect: (not defect.finding.fails, -len(defect.tests)))
+
+
+def unexplained(report: Report) -> list[TestResult]:
+    """Tests that failed, or failed at times, with no finding."""
+    return [
+        result
+        for result in report.tests
+        if not result.findings and (result.outcome in FAILING or result.verdict in TELLING)
+    ]
+
+
+def run_problems(run: Run) -> tuple[str, ...]:
+    unfinished = () if run.complete else ("the run is incomplete: it stopped before all its tests had run",)
+    return (*unfinished, *run.problems)
+
+
+def run_failed(run: Run) -> bool:
+    # With more shards than tests, some shards are empty, and the job is none the worse.
+    fine = (0, NO_TESTS_COLLECTED) if run.shard else (0,)
+    return run.status not in fine or bool(run_problems(run))
+
+
+def passed(report: Report) -> bool:
+    return not (
+        any(map(run_failed, report.runs))
+        or any(result.outcome in FAILING for result in report.tests)
+        or any(defect.fails for defect in defects(report))
+    )
+
+
+def run_states(report: Report) -> dict[str, str]:
+    failing = {result.run for result in report.tests if result.outcome in FAILING}
+    failing.update(name for defect in defects(report) if defect.fails for name in defect.finding.runs)
+    return {
+        run.name: "incomplete" if not run.complete else "failed" if run_failed(run) or run.name in failing else "passed"
+        for run in report.runs
+    }
+
+
+def loaded_binaries(report: Report) -> list[str]:
+    paths = (binary.path for run in report.runs for binary in run.binaries if binary.loaded and binary.instrumented)
+    return list(dict.fromkeys(paths))
+
+
+def totals(report: Report) -> str:
+    """`2 defects in 14 tests; 1,208 tests clean; 2 instrumented binaries loaded`. A test counts once across jobs."""
+    hit = {result.nodeid for result in report.tests if result.findings}
+    hit.update(test for finding in report.findings for test in finding.tests)
+    others = {result.nodeid for result in unexplained(report)} - hit
+    ran = (Outcome.PASSED, Outcome.XPASSED, Outcome.XFAILED)
+    clean = {result.nodeid for result in report.tests if result.outcome in ran} - hit - others
+
+    first = counted(len(report.findings), "defect") if report.findings else "no defects"
+    standings = [phrases.standing(finding) for finding in report.findings]
+    if harmless := [f"{standings.count(word):,} {word}" for word in sorted(set(standings)) if word]:
+        first += f" ({', '.join(harmless)})"
+    parts = [f"{first} in {counted(len(hit), 'test')}" if hit else first]
+    if others:
+        parts.append(f"{counted(len(others), 'test')} failed with no finding")
+    if report.tests:
+        parts.append(f"{counted(len(clean), 'test')} clean")
+    if any(binary.instrumented for run in report.runs for binary in run.binaries):
+        parts.append(f"{counted(len(loaded_binaries(report)), 'instrumented binary', 'instrumented binaries')} loaded")
+    return "; ".join(parts)
+
+
+def repeats(report: Report) -> str:
+    """What the repeated tests that never failed show; empty if there are none."""
+    steady = [result for result in report.tests if result.runs > 1 and result.verdict is Verdict.PASSED]
+    if not steady:
+        return ""
+    fewest, most = min(result.runs for result in steady), max(result.runs for result in steady)
+    runs = f"{fewest:,}" if fewest == most else f"{fewest:,} to {most:,}"
+    each = len(steady) > 1
+    text = f"{counted(len(steady), 'test')} never failed in {runs} runs{' each' if each else ''}"
+    if bounds := [result.interval[1] for result in steady if result.interval]:
+        text += f": {'each' if each else 'its'} failure rate is below {phrases.percent(max(bounds))} (95% interval)"
+    return text

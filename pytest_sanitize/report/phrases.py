@@ -1,0 +1,140 @@
+"""The words that every format uses for the same fact."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pytest_sanitize.model import Finding, Frame, Location, Role, Stack, TestResult, Verdict
+from pytest_sanitize.report.lines import printable, shorten
+
+_TOOL_NAMES = {
+    "asan": "ASan",
+    "ubsan": "UBSan",
+    "lsan": "LSan",
+    "tsan": "TSan",
+    "msan": "MSan",
+    "valgrind": "Valgrind",
+    "cxx": "C++ runtime",
+    "go": "Go",
+    "rust": "Rust",
+    "process": "",
+}
+_HEADINGS = {
+    Role.ERROR: "happened at",
+    Role.FREED: "freed at",
+    Role.ALLOCATED: "allocated at",
+    Role.PREVIOUS: "races with",
+    Role.ORIGIN: "comes from",
+    Role.THREAD: "thread",
+    Role.PYTHON: "Python",
+}
+# Their `thread` stacks say where a thread was started. Those of debuggers and timeouts say where it is.
+_NAME_THREAD_ORIGINS = ("asan", "tsan", "msan", "valgrind")
+
+
+def counted(number: int, singular: str, plural: str = "") -> str:
+    return f"{number:,} {singular if number == 1 else plural or singular + 's'}"
+
+
+def listed(names: Sequence[str], limit: int) -> str:
+    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
+
+
+def percent(rate: float) -> str:
+    """Never rounds a rate to 0% or 100%, which would claim certainty."""
+    if rate <= 0 or rate >= 1:
+        return f"{rate:.0%}"
+    nearest_end = min(rate, 1 - rate)
+    decimals = next((places for places in range(9) if nearest_end * 10 ** (places + 1) >= 1), 9)
+    return f"{rate:.{decimals}%}"
+
+
+def place(where: Frame | Location) -> str:
+    if where.file:
+        return f"{where.file}:{where.line}" if where.line else where.file
+    if isinstance(where, Frame) and where.module:
+        module = where.module.rpartition("/")[2]
+        return module if where.function or where.offset is None else f"{module}+{where.offset:#x}"
+    return ""
+
+
+def position(where: Frame | Location, width: int = 10_000) -> str:
+    """`src/table.c:88 in lookup`, or as much of that as is known."""
+    return " in ".join(filter(None, (place(where), shorten(where.function or "", width)))) or "(unknown)"
+
+
+def whereabouts(finding: Finding) -> str:
+    return place(finding.location) if finding.location else "(no source line)"
+
+
+def tool_name(tool: str) -> str:
+    return _TOOL_NAMES.get(tool, tool)
+
+
+def description(finding: Finding) -> str:
+    """What follows the kind in a failure's first line."""
+    message = finding.message.strip().partition("\n")[0]
+    tool = tool_name(finding.tool)
+    return (f": {shorten(message, 400)}" if message else "") + (f" ({tool})" if tool else "")
+
+
+def headline(finding: Finding) -> str:
+    """One line for pytest's short summary, which is cut at the right: the kind and the line come first."""
+    at = f" at {place(finding.location)}" if finding.location else ""
+    return printable(f"{finding.kind}{at}{description(finding)}").replace("##[", "##\\[")
+
+
+def standing(finding: Finding) -> str:
+    """Why a finding fails nothing; empty if it does fail."""
+    return "known" if finding.known else "expected" if finding.expected else "warning" if finding.warning else ""
+
+
+def moment(finding: Finding) -> str:
+    if not finding.when:
+        return ""
+    return f"during {finding.when}" if finding.when in ("setup", "teardown") else f"at {finding.when}"
+
+
+def heading(finding: Finding, stack: Stack) -> tuple[str, str]:
+    """What a stack shows, and what tells it from others of its role."""
+    if stack.role is not Role.THREAD:
+        return _HEADINGS[stack.role], stack.label
+    name = stack.label or "thread"
+    if finding.tool in _NAME_THREAD_ORIGINS and finding.kind != "timeout" and "creat" not in name:
+        return f"{name} started at", ""
+    return name, ""
+
+
+def title(finding: Finding, stack: Stack) -> str:
+    what, which = heading(finding, stack)
+    return f"{what} ({which})" if which else what
+
+
+def rate(result: TestResult) -> str:
+    if result.interval is None:
+        return ""
+    low, high = result.interval
+    omitted = ", not counting the first run" if result.triggered else ""
+    return f"{percent(low)} to {percent(high)} (95% interval{omitted})"
+
+
+def verdict(result: TestResult) -> str:
+    """Empty where a single run leaves nothing to add to the outcome."""
+    tally = f"{result.failures:,} of {result.runs:,}"
+    if result.verdict is Verdict.BROKEN:
+        return f"broken: failed {tally} runs"
+    if result.verdict is Verdict.FLAKY:
+        return f"flaky: {tally} runs failed" + (f"; its rate is {rate(result)}" if result.interval else "")
+    if result.verdict is Verdict.ORDER_DEPENDENT:
+        return f"order-dependent: passes alone, fails after {listed(result.after, 5)}"
+    if result.verdict is Verdict.PASSED and result.runs > 1:
+        bound = f"; its failure rate is below {percent(result.interval[1])} (95% interval)" if result.interval else ""
+        return f"passed: no failure in {result.runs:,} runs{bound}"
+    return ""
+
+
+def short_verdict(result: TestResult) -> str:
+    if result.verdict is Verdict.FLAKY:
+        return f"flaky, {result.failures:,} of {result.runs:,}"
+    return str(result.verdict) if result.verdict in (Verdict.BROKEN, Verdict.ORDER_DEPENDENT) else ""

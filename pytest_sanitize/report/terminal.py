@@ -1,0 +1,40 @@
+"""The terminal report, as styled lines that pytest's writer and the commands print alike."""
+
+from __future__ import annotations
+
+from pytest_sanitize.model import TestResult, Verdict
+from pytest_sanitize.report import phrases
+from pytest_sanitize.report.failure import brief_lines, finding_lines
+from pytest_sanitize.report.lines import Line, Span, line, plain, show
+from pytest_sanitize.report.phrases import headline
+from pytest_sanitize.report.summary import summary_lines
+
+__all__ = [
+    "Line",
+    "Span",
+    "brief_lines",
+    "finding_lines",
+    "headline",
+    "line",
+    "plain",
+    "show",
+    "summary_lines",
+    "verdict_lines",
+]
+
+_COLOURS: dict[Verdict | None, str] = {Verdict.BROKEN: "red", Verdict.PASSED: "green"}
+
+
+def verdict_lines(result: TestResult, reproduce: str) -> list[Line]:
+    """The end of a failure. The caller puts an empty line before it."""
+    lines = []
+    word, colon, rest = phrases.verdict(result).partition(":")
+    if word:
+        lines.append(line(Span(word + colon, ("bold", _COLOURS.get(result.verdict, "yellow"))), rest))
+    if len(result.ways) > 1:
+        width = max(len(f"{way.count:,}") for way in result.ways)
+        lines += [line(f"{'':8}{way.count:>{width},} x {way.description}") for way in result.ways]
+    lines += [line(Span("note:   ", ("bold",)), note) for note in result.notes]
+    if reproduce:
+        lines.append(line(Span("again:  ", ("bold",)), reproduce))
+    return lines
