@@ -1,0 +1,126 @@
+"""Which code a run tested. Only runs with equal digests pool into a rate."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import platform
+import re
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+_NO_SOURCES = frozenset({"__pycache__", "build", "dist", "node_modules", "site-packages"})
+_ENVIRONMENT_MARKS = frozenset({"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"})
+_TEST_FILE = re.compile(r"(?:^|/)(?:conftest|test_[^/]*|[^/]*_test)\.py$")
+_IMPORT = re.compile(rb"(?:from [\w.]+ import|import|pytest_plugins)[^\n(\[]*(?:[(\[][^)\]]{0,4000})?")
+_WORD = re.compile(rb"[\w\x80-\xff]+")
+
+
+def code_digest(rootdir: Path, binary_digests: Sequence[str], python_files: Iterable[Path] = ()) -> str:
+    """A digest of binaries, Python sources, interpreter and installed versions, with no absolute path in it.
+
+    `python_files` are further sources: files, or directories that are searched as `rootdir` is.
+    """
+    sources = _sources(rootdir)
+    for path in python_files:
+        name = os.path.relpath(path, rootdir)
+        if path.is_dir():
+            sources.update((os.path.normpath(f"{name}/{inner}"), digest) for inner, digest in _sources(path).items())
+        elif name not in sources:
+            sources[name] = _digest(_read(str(path)))
+    interpreter = (sys.version, getattr(sys, "abiflags", ""), platform.machine())
+    parts = (sorted(binary_digests), sorted(sources.items()), interpreter, sorted(_installed()))
+    return _digest(ascii(parts).encode())
+
+
+def commit(rootdir: Path) -> str | None:
+    return (_git(rootdir, "rev-parse", "--verify", "--quiet", "HEAD") or "").strip() or None
+
+
+def _sources(root: Path) -> dict[str, str]:
+    """Digests by relative path. A loose file that is not tracked and that nothing imports is some test's output."""
+    tracked = _git_files(root, "--cached")
+    untracked = _git_files(root, "--others", "--exclude-standard") if tracked else set(_walk(str(root), ""))
+    names = tracked | untracked
+    packages = {os.path.dirname(name) for name in names if os.path.basename(name) == "__init__.py"}
+    tests = {name for name in names if _TEST_FILE.search(name)}
+    packages -= {"", *map(os.path.dirname, tests)}
+    pending = tracked | tests | {name for name in untracked if os.path.dirname(name) in packages}
+    loose: dict[bytes, list[str]] = {}
+    for name in untracked - pending:
+        module = os.path.basename(name.removesuffix(".py"))
+        if module == "__init__":
+            pending.add(name)
+        else:
+            loose.setdefault(os.fsencode(module), []).append(name)
+    digests = {}
+    while pending:
+        name = pending.pop()
+        text = _read(f"{root}/{name}")
+        digests[name] = _digest(text)
+        if loose:
+            for word in loose.keys() & _WORD.findall(b" ".join(_IMPORT.findall(text))):
+                pending.update(loose.pop(word))
+    return digests
+
+
+def _git_files(root: Path, *options: str) -> set[str]:
+    names = set((_git(root, "ls-files", "-z", *options, "--", "*.py") or "").split("\0")) - {""}
+    if "--others" in options:
+        return {name for name in names if not any(map(_holds_no_sources, name.split("/")[:-1]))}
+    return names
+
+
+def _holds_no_sources(directory: str) -> bool:
+    return directory.startswith(".") or directory in _NO_SOURCES
+
+
+def _walk(directory: str, prefix: str) -> Iterator[str]:
+    try:
+        with os.scandir(directory) as listing:
+            entries = list(listing)
+    except OSError:
+        return
+    if prefix and any(entry.name in _ENVIRONMENT_MARKS for entry in entries):
+        return
+    for entry in entries:
+        if entry.is_dir(follow_symlinks=False):
+            if not _holds_no_sources(entry.name):
+                yield from _walk(entry.path, f"{prefix}{entry.name}/")
+        elif entry.name.endswith(".py") and entry.is_file():
+            yield prefix + entry.name
+
+
+def _installed() -> set[str]:
+    """Distributions with their versions, which the names of their metadata directories hold."""
+    found: set[str] = set()
+    for directory in sys.path:
+        try:
+            names = os.listdir(directory or ".")
+        except OSError:
+            continue
+        # `name.egg-info`, with no version, is what a build leaves in a checkout.
+        found.update(name for name in names if name.endswith((".dist-info", ".egg-info")) and name.count("-") > 1)
+    return found
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read().replace(b"\r\n", b"\n")
+    except OSError:
+        return b""
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def _git(directory: Path, *arguments: str) -> str | None:
+    try:
+        done = subprocess.run(["git", *arguments], cwd=directory, stdin=subprocess.DEVNULL, capture_output=True)
+    except OSError:
+        return None
+    return os.fsdecode(done.stdout) if done.returncode == 0 else None
