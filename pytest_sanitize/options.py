@@ -1,0 +1,62 @@
+"""The table of pytest options. Each has an ini twin; `settings` gives their values a meaning."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Option(NamedTuple):
+    name: str
+    metavar: str
+    help: str
+    repeatable: bool = False
+
+    @property
+    def key(self) -> str:
+        """The name in an ini file, and on pytest's option namespace."""
+        return self.name.replace("-", "_")
+
+
+OPTIONS = (
+    Option("sanitize", "TOOL[,TOOL]", "run under asan, ubsan, lsan, tsan, msan, valgrind or none"),
+    Option("sanitize-build", "auto|always|never", "when to build (default: auto, when the sources changed)"),
+    Option("sanitize-source", "WHAT", "a directory, sdist or requirement to build (default: this project)", True),
+    Option("sanitize-import", "native|wheel", "what to import from the build (default: native code only)"),
+    Option("sanitize-cflags", "FLAGS", "compile flags to add after all others", True),
+    Option("sanitize-config-setting", "KEY=VALUE", "a setting for the PEP 517 build back end", True),
+    Option("sanitize-build-isolation", "on|off", "off builds with the installed build requirements, offline"),
+    Option("sanitize-native", "PATH", "a CMake or Meson directory, or an executable, whose tests to collect", True),
+    Option("sanitize-configure", "OPTION", "an option for CMake or Meson", True),
+    Option("sanitize-preset", "NAME", "a CMake configure preset"),
+    Option("sanitize-native-arg", "ARG", "an argument for the test executables", True),
+    Option("sanitize-isolation", "worker|test|spawn|none", "how tests share processes (default: worker)"),
+    Option("sanitize-timeout", "DURATION", "a test that runs longer is a timeout finding"),
+    Option("sanitize-timeout-scale", "FACTOR", "multiply every timeout, pytest-timeout's too"),
+    Option("sanitize-leaks", "off|definite|indirect", "which leaks count (default: definite)"),
+    Option("sanitize-orphans", "warn|fail", "whether a leaked process fails its test (default: warn)"),
+    Option("sanitize-ignore", "KIND[,KIND]", "kinds of finding that do not count", True),
+    Option("sanitize-suppressions", "TOOL:PATH", "a suppression file in that tool's format", True),
+    Option("sanitize-valgrind-option", "OPTION", "an option for Valgrind", True),
+    Option("sanitize-reruns", "N", "run each failed test N more times (default: auto, up to 9 after a finding)"),
+    Option("sanitize-repeat", "N|DURATION|auto", "run every test N times, for that long, or until it counts as fixed"),
+    Option("sanitize-flaky", "fail|pass", "whether a flaky test fails the run (default: fail)"),
+    Option("sanitize-history", "PATH", "the SQLite file of past runs (default: in pytest's cache)"),
+    Option("sanitize-baseline", "PATH", "findings listed there are known, and fail nothing"),
+    Option("sanitize-shard", "K/N", "run the K-th of N parts of the suite"),
+    Option("sanitize-name", "NAME", "the run's name in reports (default: tools, Python and compiler)"),
+    Option("sanitize-report", "PATH", "write a report: .json, .xml, .sarif, .html or .md", True),
+)
+SHOW_LEFT_OUT = Option(
+    "sanitize-show-left-out", "", "list the leaks and reports that were not held against the project"
+)
+
+MARKERS = (
+    "sanitize_skip(*tools, reason=''): skip under these tools, or under all",
+    "sanitize_xfail(kind=None, tool=None, reason='', strict=False): a matching finding is expected",
+    "sanitize_repeat(n): --sanitize-repeat for this test",
+    "sanitize_timeout(duration): --sanitize-timeout for this test",
+    "sanitize_flaky: put on tests that the history shows to be flaky",
+    "sanitize_broken: put on tests that the history shows to be broken",
+    "valgrind_known_error(reason=''): an error under Valgrind is expected",
+    "valgrind_known_leak(reason=''): a leak under Valgrind is expected",
+)

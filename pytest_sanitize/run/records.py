@@ -1,0 +1,105 @@
+"""Findings from what the shim recorded of a fatal signal or a hang, and from a bare exit status."""
+
+from __future__ import annotations
+
+import re
+import signal
+from dataclasses import dataclass, replace
+
+from pytest_sanitize.model import Finding, Frame, Role, Stack
+from pytest_sanitize.parse.faulthandler import python_stacks
+from pytest_sanitize.parse.log import parse_text
+
+END = "\x1eend\n"
+HANG_SIGNAL = 32  # See shim/hang.c.
+_KINDS = {"SIGSEGV": "segv", "SIGABRT": "abort", "SIGFPE": "fpe", "SIGBUS": "bus", "SIGILL": "ill", "SIGTRAP": "ill"}
+# Runtimes that print why they are about to end the process. A sanitizer's report on stderr is a test's own text.
+_LAST_WORDS = {"glibc", "cxx", "go", "rust", "glog"}
+_LAST_LINES = 12
+
+
+@dataclass(frozen=True)
+class Crash:
+    finding: Finding
+    command: str
+    fault: bool  # The processor raised the signal; no one sent it.
+    sent: bool  # By another process.
+    explained: bool  # A runtime said why.
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def frames(text: str) -> tuple[Frame, ...]:
+    """The shim's stack, without the signal handlers that it was taken in."""
+    lines = text.rpartition("interrupted\n")[2].splitlines()
+    matches = (re.fullmatch(r"([0-9a-f]+) (.*)", line) for line in lines)
+    return tuple(Frame(module=match[2] or None, offset=int(match[1], 16)) for match in matches if match)
+
+
+def _sections(text: str) -> list[tuple[str, str]]:
+    return [(name, body) for name, _, body in (part.partition("\n") for part in text.split("\x1e")[1:])]
+
+
+def last_words(stderr: str, aborted: bool) -> Finding | None:
+    """What a runtime printed just before the end, such as a failed assert."""
+    said = [finding for finding in parse_text(stderr) if finding.tool in _LAST_WORDS]
+    if not said:
+        return None
+    # Rust follows a panic with a second one, about being unable to unwind.
+    last = said[-2] if len(said) > 1 and said[-2].tool == "rust" and "unwind" in said[-1].message else said[-1]
+    if last.tool in ("glibc", "cxx"):
+        recent = "\n".join(stderr.splitlines()[-_LAST_LINES:])
+        return last if aborted and last.raw.strip().splitlines()[-1].strip() in recent else None
+    return last if aborted or last.tool == "go" else None
+
+
+def crash(text: str, stderr: str = "") -> Crash | None:
+    sections = dict(_sections(text))
+    header = sections.get("signal", "").split()
+    if len(header) != 3:
+        return None
+    name, cause, number = signal_name(int(header[0])), header[1], int(header[2])
+    detail = {"fault": f" at address {number:#x}", "sent": f", sent by process {number}"}.get(cause, "")
+    native = Stack(Role.ERROR, frames(sections.get("native", "")))
+    python = tuple(python_stacks(sections.get("python", "")))
+    finding = Finding("process", _KINDS[name], f"{name}{detail}", (native, *python), f"{name}{detail}")
+    aborted = name == "SIGABRT" and cause != "sent"
+    tails = (sections.get("message", ""), sections.get("stderr", ""), stderr)
+    said = next(filter(None, (last_words(tail, aborted) for tail in tails)), None)
+    if said:
+        # Go and glog unwind stacks that we cannot; for the others ours is the longer.
+        own = said.stacks if said.tool == "go" or not native.frames else (native,)
+        finding = replace(said, stacks=(*own, *python))
+    elif aborted and (fatal := re.findall(r"Fatal Python error: .*", tails[1] or stderr)):
+        finding = replace(finding, message=fatal[-1])
+    return Crash(finding, sections.get("command", "").strip(), cause == "fault", cause == "sent", said is not None)
+
+
+def death(status: int, stderr: str) -> Finding:
+    """For a process that left no report."""
+    said = last_words(stderr, status == -signal.SIGABRT)
+    if said:
+        return said
+    if status >= 0:
+        message = f"the process exited with status {status}"
+        return Finding("process", "unexpected-exit", message, raw=message)
+    name = signal_name(-status)
+    notes = ("The kernel sends SIGKILL when memory runs out.",) if name == "SIGKILL" else ()
+    return Finding("process", _KINDS.get(name, "unexpected-exit"), f"killed by {name}", raw=name, notes=notes)
+
+
+def hang(text: str, message: str) -> Finding:
+    sections = _sections(text)
+    threads = sorted((int(name.split()[1]), body) for name, body in sections if name.startswith("thread "))
+    native = [
+        Stack(Role.THREAD if index else Role.ERROR, frames(body), f"thread {number}" if index else "")
+        for index, (number, body) in enumerate(threads)
+    ]
+    python = dict(sections).get("python", "")
+    stacks = (*(native or [Stack(Role.ERROR, ())]), *reversed(python_stacks(python)))
+    return Finding("process", "timeout", message, stacks, f"{message}\n{python}")

@@ -1,0 +1,76 @@
+/* Fatal signals: who sent them, the native and Python stacks, and the process's last words. */
+#include "shim.h"
+
+enum { SIGNAL_STACK_SIZE = 1 << 20, STDERR_TAIL = 1 << 16 };
+
+static const int fatal_signals[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGTRAP};
+static struct sigaction runtime_actions[NSIG];
+static int asan_reports_faults;
+static struct { unsigned size; char text[]; } **__abort_msg; /* glibc's message for a failed assert or heap check. */
+static void *signal_stack;
+static char text[STDERR_TAIL];
+
+static void put_stderr_tail(int fd) {
+    long end = syscall(SYS_lseek, 2, 0, SEEK_CUR);
+    long start = end >= STDERR_TAIL ? end - STDERR_TAIL + 1 : 0;
+    long length = end > 0 ? syscall(SYS_pread64, 2, text, end - start, start) : 0;
+    if (length > 0) syscall(SYS_write, fd, text, length);
+}
+
+static void record(int signal, siginfo_t *info) {
+    int fd = open_record("crash");
+    put(fd, "\036signal\n");
+    put_number(fd, signal, 10);
+    put(fd, info->si_code > 0 ? " fault " : info->si_pid == getpid() ? " self " : " sent ");
+    put_number(fd, info->si_code > 0 ? (uintptr_t)info->si_addr : (uintptr_t)info->si_pid, 10);
+    put(fd, "\n\036command\n");
+    read_command(text, 400);
+    put(fd, text);
+    put(fd, "\n\036message\n");
+    if (signal == SIGABRT && __abort_msg && *__abort_msg) put(fd, (*__abort_msg)->text);
+    put(fd, "\n\036stderr\n");
+    put_stderr_tail(fd);
+    /* A damaged process may die in either of the next two. */
+    put(fd, "\n\036python\n");
+    read_python_stack(THIS_THREAD_SIGNAL, text, sizeof text);
+    put(fd, text);
+    put(fd, "\036native\n");
+    put_native_stack(fd);
+    put(fd, "\036end\n");
+    syscall(SYS_close, fd);
+}
+
+static void on_fatal_signal(int signal, siginfo_t *info, void *context) {
+    static long first_thread;
+    const struct sigaction *runtime = &runtime_actions[signal];
+    int is_fault = info->si_code > 0 && (signal == SIGSEGV || signal == SIGBUS || signal == SIGFPE);
+    if (is_fault && asan_reports_faults && (runtime->sa_flags & SA_SIGINFO) && runtime->sa_sigaction) {
+        runtime->sa_sigaction(signal, info, context);
+        return;
+    }
+    long self = syscall(SYS_gettid), earlier = __sync_val_compare_and_swap(&first_thread, 0, self);
+    if (!earlier) record(signal, info);
+    else if (earlier != self) sleep(10); /* The first thread ends the process. */
+    struct sigaction fatal = {.sa_handler = SIG_DFL};
+    sigaction(signal, &fatal, NULL);
+    syscall(SYS_tgkill, getpid(), self, signal);
+}
+
+/* faulthandler installs a signal stack of 16 KB, which ASan's handler overflows without a report. */
+EXPORT int sigaltstack(const stack_t *wanted, stack_t *old) {
+    stack_t larger = {.ss_sp = signal_stack, .ss_size = SIGNAL_STACK_SIZE};
+    int too_small = wanted && !(wanted->ss_flags & SS_DISABLE) && wanted->ss_size < SIGNAL_STACK_SIZE;
+    if (too_small && signal_stack && syscall(SYS_gettid) == getpid()) wanted = &larger;
+    return syscall(SYS_sigaltstack, wanted, old);
+}
+
+void start_crash(void) {
+    asan_reports_faults = dlsym(RTLD_DEFAULT, "__asan_init") != NULL;
+    __abort_msg = LOOK_UP(__abort_msg);
+    signal_stack = mmap(NULL, SIGNAL_STACK_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (signal_stack == MAP_FAILED) signal_stack = NULL;
+    else sigaltstack(&(stack_t){0}, NULL);
+    struct sigaction action = {.sa_sigaction = on_fatal_signal, .sa_flags = SA_SIGINFO | SA_ONSTACK | SA_NODEFER};
+    for (size_t i = 0; i < sizeof fatal_signals / sizeof *fatal_signals; i++)
+        sigaction(fatal_signals[i], &action, &runtime_actions[fatal_signals[i]]);
+}

@@ -1,0 +1,117 @@
+/* Additions to the sanitizers' reports: the Python stack, and UBSan's places armed again for the next test. */
+#include "shim.h"
+
+typedef void print_line(const char *);
+
+static print_line *fatal_printer;
+static int summary_hook_ran;
+
+static void print_context(print_line *print) {
+    static char text[1 << 15];
+    read_python_stack(THIS_THREAD_SIGNAL, text, sizeof text);
+    for (char *line = text, *end = text; *end; end++) {
+        if (*end != '\n') continue;
+        *end = 0;
+        print(line);
+        line = end + 1;
+    }
+    size_t used = append(text, sizeof text, 0, "\036command ");
+    read_command(text + used, 400);
+    print(text);
+}
+
+static void *symbol_of(const char *library, const char *name) {
+    void *(*real_dlopen)(const char *, int) = dlsym(RTLD_NEXT, "dlopen");
+    void *handle = real_dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
+    return handle ? dlsym(handle, name) : NULL;
+}
+
+/* gcc's UBSan is a second runtime with a log of its own. A runtime's own hook prints a line to that log. */
+static print_line *gcc_ubsan_printer, *first_printer;
+
+EXPORT void __sanitizer_report_error_summary(const char *summary) {
+    if (!first_printer) first_printer = dlsym(RTLD_NEXT, "__sanitizer_report_error_summary");
+    int from_ubsan = summary[0] && summary[9] == 'U'; /* SUMMARY: UndefinedBehaviorSanitizer */
+    print_line *print = from_ubsan && gcc_ubsan_printer ? gcc_ubsan_printer : first_printer;
+    if (!print) return;
+    summary_hook_ran = 1;
+    print(summary);
+    print_context(print);
+}
+
+/* A runtime that is linked into the interpreter keeps its own hook, but still calls this before it dies. */
+static void on_death(void) {
+    if (!summary_hook_ran && fatal_printer) print_context(fatal_printer);
+}
+
+/* UBSan reports a place once: it overwrites the column in the place's static description with all ones. */
+struct place { const char *file; uint32_t line, column; };
+static struct { struct place *place; uint32_t column; } disarmed[1024];
+static int disarmed_count, lost_track;
+static void (*__ubsan_get_current_report_data)(const char **, const char **, const char **, unsigned *, unsigned *, char **);
+
+static int remember_place(struct dl_phdr_info *module, size_t size, void *argument) {
+    const struct place *reported = argument;
+    int holds_file_name = 0;
+    for (int i = 0; i < module->dlpi_phnum; i++) {
+        const ElfW(Phdr) *segment = &module->dlpi_phdr[i];
+        holds_file_name |= (uintptr_t)reported->file - module->dlpi_addr - segment->p_vaddr < segment->p_memsz;
+    }
+    for (int i = 0; holds_file_name && i < module->dlpi_phnum; i++) {
+        const ElfW(Phdr) *segment = &module->dlpi_phdr[i];
+        if (segment->p_type != PT_LOAD || !(segment->p_flags & PF_W)) continue;
+        uintptr_t start = module->dlpi_addr + segment->p_vaddr, end = start + segment->p_filesz;
+        for (uintptr_t at = (start + 7) & ~(uintptr_t)7; at + sizeof(struct place) <= end; at += 8) {
+            struct place *place = (struct place *)at;
+            if (place->file != reported->file || place->line != reported->line || ~place->column) continue;
+            int known = 0;
+            for (int k = 0; k < disarmed_count; k++) known |= disarmed[k].place == place;
+            if (known || disarmed_count == sizeof disarmed / sizeof *disarmed) continue;
+            disarmed[disarmed_count].place = place;
+            disarmed[disarmed_count++].column = reported->column;
+        }
+    }
+    return holds_file_name;
+}
+
+EXPORT void __ubsan_on_report(void) {
+    const char *kind, *message;
+    char *address;
+    struct place reported;
+    int before = disarmed_count;
+    if (__ubsan_get_current_report_data) {
+        __ubsan_get_current_report_data(&kind, &message, &reported.file, &reported.line, &reported.column, &address);
+        dl_iterate_phdr(remember_place, &reported);
+    }
+    lost_track |= disarmed_count == before;
+}
+
+/* Returns how many places will report again, or -1 if one will not. */
+EXPORT int sanitize_rearm(void) {
+    int count = disarmed_count;
+    while (disarmed_count--) disarmed[disarmed_count].place->column = disarmed[disarmed_count].column;
+    disarmed_count = 0;
+    return lost_track ? -1 : count;
+}
+
+void start_reports(void) {
+    void (*__sanitizer_set_death_callback)(void (*)(void)) = LOOK_UP(__sanitizer_set_death_callback);
+    if (!__sanitizer_set_death_callback) return;
+    print_line *visible = dlsym(RTLD_DEFAULT, "__sanitizer_report_error_summary");
+    Dl_info ours, theirs;
+    if (dladdr(on_death, &ours) && dladdr(visible, &theirs) && ours.dli_fbase != theirs.dli_fbase) {
+        fatal_printer = visible;
+        __sanitizer_set_death_callback(on_death);
+    }
+    first_printer = dlsym(RTLD_NEXT, "__sanitizer_report_error_summary");
+    __ubsan_get_current_report_data = LOOK_UP(__ubsan_get_current_report_data);
+    gcc_ubsan_printer = symbol_of("libubsan.so.1", "__sanitizer_report_error_summary");
+    /* Beside another runtime, gcc's UBSan applies log_path to that one and not to itself. */
+    void (*set_ubsan_path)(const char *) = symbol_of("libubsan.so.1", "__sanitizer_set_report_path");
+    if (set_ubsan_path) {
+        char path[1100];
+        append(path, sizeof path, append(path, sizeof path, 0, log_directory), "/sanitizer-ubsan");
+        set_ubsan_path(path);
+    }
+    dlerror();
+}

@@ -1,0 +1,39 @@
+/* Shared by the parts of the shim. Much of it runs in signal handlers or inside a sanitizer's report,
+ * so it uses raw system calls and no heap. It needs no header of Python, a sanitizer or Valgrind. */
+#pragma once
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <link.h>
+#include <signal.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#define EXPORT __attribute__((visibility("default")))
+#define LOOK_UP(name) ((__typeof__(name))dlsym(RTLD_DEFAULT, #name))
+
+/* run/startup.py registers faulthandler with these. */
+#define PYTHON_STACK_FD 951
+#define THIS_THREAD_SIGNAL 57
+#define ALL_THREADS_SIGNAL 58
+
+extern char log_directory[];
+
+int open_record(const char *prefix);
+void put(int fd, const char *text);
+void put_number(int fd, uintptr_t value, unsigned base);
+void put_frame(int fd, uintptr_t address);
+void put_native_stack(int fd);
+size_t read_command(char *buffer, size_t size);
+size_t read_python_stack(int signal, char *buffer, size_t size);
+size_t append(char *buffer, size_t size, size_t used, const char *text);
+void *map_pages(size_t size);
+
+void start_crash(void);
+void start_hang(void);
+void start_reports(void);
+void start_leaks(void);
+void start_libraries(void);

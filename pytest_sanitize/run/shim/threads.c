@@ -1,0 +1,31 @@
+/* What ThreadSanitizer has shown: whether it can see into this process, and whether threads ran at all. */
+#include "shim.h"
+#include <pthread.h>
+#include <sched.h>
+
+static int threads_started, raced, first_write_done;
+static void (*__tsan_write4)(void *);
+
+EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*run)(void *), void *argument) {
+    static __typeof__(pthread_create) *next;
+    if (!next) next = dlsym(RTLD_NEXT, "pthread_create");
+    __atomic_add_fetch(&threads_started, 1, __ATOMIC_RELAXED);
+    return next(thread, attributes, run, argument);
+}
+
+EXPORT int sanitize_threads_started(void) { return threads_started; }
+
+static void *write_first(void *unused) {
+    __tsan_write4(&raced);
+    __atomic_store_n(&first_write_done, 1, __ATOMIC_RELEASE); /* Not instrumented, so TSan sees no ordering. */
+    return NULL;
+}
+
+EXPORT void sanitize_plant_race(void) {
+    pthread_t thread;
+    __tsan_write4 = LOOK_UP(__tsan_write4);
+    if (!__tsan_write4 || pthread_create(&thread, NULL, write_first, NULL)) return;
+    while (!__atomic_load_n(&first_write_done, __ATOMIC_ACQUIRE)) sched_yield();
+    __tsan_write4(&raced);
+    pthread_join(thread, NULL);
+}

@@ -1,0 +1,254 @@
+"""Option values, checked and typed."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import math
+import os
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from pytest_sanitize.errors import SanitizeError
+from pytest_sanitize.instrument.products import BuildMode
+from pytest_sanitize.model import Tool, Word
+
+if TYPE_CHECKING:
+    import pytest
+
+W = TypeVar("W", bound=Word)
+_COMBINABLE = ({Tool.ASAN, Tool.UBSAN, Tool.LSAN}, {Tool.TSAN, Tool.UBSAN}, {Tool.MSAN, Tool.UBSAN})
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+class Isolation(Word):
+    WORKER = "worker"
+    TEST = "test"
+    SPAWN = "spawn"
+    NONE = "none"
+
+
+class Leaks(Word):
+    OFF = "off"
+    DEFINITE = "definite"
+    INDIRECT = "indirect"
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """A count, a duration, or with neither, what the history asks for."""
+
+    count: int | None = None
+    seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class ToolSettings:
+    """What the tools themselves need to know."""
+
+    leaks: Leaks = Leaks.DEFINITE
+    suppressions: tuple[tuple[Tool, Path], ...] = ()
+    valgrind_options: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Settings(ToolSettings):
+    tools: tuple[Tool, ...] = ()
+    build: BuildMode = BuildMode.AUTO
+    sources: tuple[str, ...] = ()
+    import_wheel: bool = False
+    cflags: tuple[str, ...] = ()
+    config_settings: tuple[str, ...] = ()
+    build_isolation: bool = True
+    native: tuple[Path, ...] = ()
+    configure_options: tuple[str, ...] = ()
+    preset: str | None = None
+    native_args: tuple[str, ...] = ()
+    isolation: Isolation = Isolation.WORKER
+    timeout: float | None = None
+    timeout_scale: float = 1.0
+    orphans_fail: bool = False
+    ignore: tuple[str, ...] = ()
+    show_left_out: bool = False
+    reruns: int | None = None  # None: auto.
+    repeat: Repeat | None = None
+    flaky_passes: bool = False
+    history: Path | None = None
+    baseline: Path | None = None
+    shard: tuple[int, int] | None = None
+    name: str | None = None
+    reports: tuple[Path, ...] = ()
+    wrap: tuple[str, ...] = ()  # A debugger's command line, to put before the controller's.
+
+    @property
+    def checks_leaks(self) -> bool:
+        """Whether Python tests are checked for leaks."""
+        wanted = self.leaks is not Leaks.OFF and "memory-leak" not in self.ignore
+        return wanted and (Tool.LSAN in self.tools or Tool.VALGRIND in self.tools)
+
+
+def parse_tools(text: str) -> tuple[Tool, ...]:
+    named = {_word(Tool, name, "--sanitize") for name in text.split(",")}
+    tools = tuple(tool for tool in Tool if tool in named)
+    if len(tools) > 1 and not any(named <= group for group in _COMBINABLE):
+        raise SanitizeError(
+            f"{' and '.join(tools)} cannot share a process",
+            f"run them in turn: pytest-sanitize matrix {' '.join(tools)}",
+        )
+    return tools
+
+
+def parse_duration(text: str) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(ms|s|m|h|d)?", text.strip().lower())
+    if not match or not float(match[1]):
+        raise SanitizeError(f"{text!r} is not a duration", "give a time above zero, such as 90s, 15m or 2h")
+    return float(match[1]) * _SECONDS[match[2] or "s"]
+
+
+def parse_repeat(text: str) -> Repeat:
+    text = text.strip().lower()
+    if text == "auto":
+        return Repeat()
+    if text.isdecimal() and int(text):
+        return Repeat(count=int(text))
+    if re.fullmatch(r"[\d.]*[1-9][\d.]*\s*(ms|[smhd])", text):
+        return Repeat(seconds=parse_duration(text))
+    raise SanitizeError(f"--sanitize-repeat cannot be {text!r}", "give a count from 1, a duration such as 8h, or auto")
+
+
+def parse_suppression(text: str, base: Path) -> tuple[Tool, Path]:
+    name, colon, file = text.partition(":")
+    if not colon or not file:
+        raise SanitizeError(f"--sanitize-suppressions cannot be {text!r}", "give TOOL:PATH, such as tsan:tsan.supp")
+    path = _absolute(file, base)
+    if not path.is_file():
+        raise SanitizeError(f"the suppression file {path} does not exist", "check the path")
+    return _word(Tool, name, "--sanitize-suppressions"), path
+
+
+def _absolute(text: str, base: Path) -> Path:
+    return Path(os.path.normpath(base / os.path.expanduser(text)))
+
+
+def _choice(text: str, choices: list[str], option: str) -> str:
+    word = text.strip().lower()
+    if word not in choices:
+        guess = "".join(f" (did you mean {near}?)" for near in difflib.get_close_matches(word, choices, 1))
+        raise SanitizeError(f"{option} cannot be {text!r}{guess}", f"choose from {', '.join(choices)}")
+    return word
+
+
+def _word(kind: type[W], text: str, option: str) -> W:
+    return kind(_choice(text, [str(word) for word in kind], option))
+
+
+def _reruns(text: str) -> int | None:
+    if text.lower() == "auto":
+        return None
+    if not text.isdecimal():
+        raise SanitizeError(f"--sanitize-reruns cannot be {text!r}", "give a count from 0, or auto")
+    return int(text)
+
+
+def _shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise SanitizeError(f"--sanitize-shard cannot be {text!r}", "give K/N with K from 1 to N, such as 2/3")
+    return int(match[1]), int(match[2])
+
+
+def _scale(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise SanitizeError(f"--sanitize-timeout-scale cannot be {text!r}", "give a number above zero, such as 20")
+
+
+class _Values:
+    """The command line, then the ini file. A path is relative to where it was written."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        self.given = config.known_args_namespace
+
+    def located(self, name: str) -> list[tuple[str, Path]]:
+        key = f"sanitize_{name}".rstrip("_")
+        value, base = getattr(self.given, key), self.config.invocation_params.dir
+        if value is None:
+            try:
+                value = self.config.getini(key) or []
+            except TypeError as error:
+                raise SanitizeError(str(error), "write the value as a string, or a list of strings") from None
+            base = self.config.inipath.parent if self.config.inipath else base
+        return [(str(text).strip(), base) for text in (value if isinstance(value, list) else [value])]
+
+    def all(self, name: str) -> tuple[str, ...]:
+        return tuple(text for text, _ in self.located(name))
+
+    def one(self, name: str) -> str | None:
+        return next(iter(self.all(name)), None)
+
+    def paths(self, name: str) -> tuple[Path, ...]:
+        return tuple(_absolute(text, base) for text, base in self.located(name))
+
+    def choice(self, name: str, *choices: str) -> str:
+        text = self.one(name)
+        return choices[0] if text is None else _choice(text, list(choices), f"--sanitize-{name.replace('_', '-')}")
+
+    def words(self, name: str) -> tuple[str, ...]:
+        try:
+            return tuple(word for text in self.all(name) for word in shlex.split(text))
+        except ValueError as error:
+            raise SanitizeError(f"cannot read --sanitize-{name}: {error}", "quote it as for a shell") from None
+
+
+def read_settings(config: pytest.Config) -> Settings:
+    """Works from `pytest_load_initial_conftests` on."""
+    values = _Values(config)
+    repeat, reruns, shard, timeout = (values.one(name) for name in ("repeat", "reruns", "shard", "timeout"))
+    if values.given.sanitize_repeat is not None and values.given.sanitize_reruns is not None:
+        raise SanitizeError("--sanitize-repeat replaces --sanitize-reruns", "give only one of them")
+    if values.given.sanitize_reruns is not None:
+        repeat = None
+    wrap = tuple(json.loads(values.given.sanitize_wrap or "[]"))
+    isolation = Isolation(values.choice("isolation", *Isolation))
+    debugging = wrap or any(getattr(values.given, name, False) for name in ("usepdb", "trace"))
+    return Settings(
+        tools=parse_tools(values.one("") or ""),
+        build=BuildMode(values.choice("build", *BuildMode)),
+        sources=tuple(
+            str(_absolute(text, base)) if os.path.exists(_absolute(text, base)) else text
+            for text, base in values.located("source")
+        ),
+        import_wheel=values.choice("import", "native", "wheel") == "wheel",
+        cflags=values.words("cflags"),
+        config_settings=values.all("config_setting"),
+        build_isolation=values.choice("build_isolation", "on", "off") == "on",
+        native=values.paths("native"),
+        configure_options=values.all("configure"),
+        preset=values.one("preset"),
+        native_args=values.all("native_arg"),
+        isolation=Isolation.NONE if debugging else isolation,
+        timeout=None if timeout is None else parse_duration(timeout),
+        timeout_scale=_scale(values.one("timeout_scale") or "1"),
+        leaks=Leaks(values.choice("leaks", "definite", "indirect", "off")),
+        orphans_fail=values.choice("orphans", "warn", "fail") == "fail",
+        ignore=tuple(kind for text in values.all("ignore") for kind in text.lower().replace(",", " ").split()),
+        suppressions=tuple(parse_suppression(text, base) for text, base in values.located("suppressions")),
+        valgrind_options=values.words("valgrind_option"),
+        show_left_out=values.given.sanitize_show_left_out or config.getini("sanitize_show_left_out"),
+        reruns=None if reruns is None else _reruns(reruns),
+        repeat=None if repeat is None else parse_repeat(repeat),
+        flaky_passes=values.choice("flaky", "fail", "pass") == "pass",
+        history=next(iter(values.paths("history")), None),
+        baseline=next(iter(values.paths("baseline")), None),
+        shard=None if shard is None else _shard(shard),
+        name=values.one("name"),
+        reports=values.paths("report"),
+        wrap=wrap,
+    )

@@ -1,0 +1,37 @@
+"""Memcheck's command line."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+
+from pytest_sanitize.errors import SanitizeError
+from pytest_sanitize.settings import Leaks, ToolSettings
+
+LOG_PREFIX = "valgrind"
+TRACK_ORIGINS = "--track-origins=yes"
+
+
+def command(logs: Path, settings: ToolSettings, suppressions: Path | None) -> tuple[str, ...]:
+    program = shutil.which("valgrind")
+    if program is None:
+        raise SanitizeError("valgrind is not installed", "install it: apt-get install valgrind")
+    kinds = {Leaks.OFF: "none", Leaks.DEFINITE: "definite", Leaks.INDIRECT: "definite,indirect"}[settings.leaks]
+    folder = str(logs).replace("%", "%%")
+    return (
+        program,
+        "--quiet",
+        "--num-callers=40",
+        "--error-limit=no",
+        "--fair-sched=try",
+        "--keep-debuginfo=yes",
+        "--vgdb=no",
+        *([f"--suppressions={suppressions}"] if suppressions else []),
+        *settings.valgrind_options,
+        "--leak-check=full",
+        f"--show-leak-kinds={kinds}",
+        "--errors-for-leak-kinds=none",
+        "--xml=yes",
+        f"--xml-file={folder}/{LOG_PREFIX}.%p.xml",
+        f"--log-file={folder}/.{LOG_PREFIX}.%p.log",
+    )
