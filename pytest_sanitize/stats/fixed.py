@@ -12,6 +12,10 @@ RISK = 0.05
 
 def chance_of_clean_runs(failures: int, runs: int, clean: int) -> float:
     """That `clean` runs all pass though nothing changed, averaged over the old rate's Jeffreys posterior."""
+    if failures == 1:
+        # The posterior would be wrong up to 6.7% of the time here. This is the chance that one failure among all the
+        # runs falls among the old ones, which holds whatever the rate.
+        return runs / (runs + clean)
     passes, total = runs - failures + 0.5, runs + 1
     return math.exp(
         (math.lgamma(passes + clean) - math.lgamma(passes)) - (math.lgamma(total + clean) - math.lgamma(total))

@@ -203,7 +203,6 @@ def _prune(connection: sqlite3.Connection, limits: Limits, used: int) -> None:
         if last_used != used and (ranks[tools] > limits.builds or kept > limits.tallies):
             connection.execute("DELETE FROM tallies WHERE build = ?", (build,))
             connection.execute("DELETE FROM builds WHERE id = ?", (build,))
-            kept -= tests
         elif tests > limits.tallies:  # Ids that differ on every run, on code that never changes.
             connection.execute("DELETE FROM tallies WHERE build = ? AND used < ?", (build, used))
             _count_tests(connection, build)

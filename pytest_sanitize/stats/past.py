@@ -69,7 +69,10 @@ class Past:
                 return ()
             called_fixed = "" if earlier else ", and had been called fixed"
             return (f"failed {_share(self.episode.before)} before, on other code{called_fixed}",)
-        return now.progress() if earlier else ()
+        # Every ordinary edit-and-test cycle leaves a single failure behind. One remark on it is enough.
+        if earlier is None or (earlier.verdict is Verdict.FAILED and earlier.clean.runs and result.runs == 1):
+            return ()
+        return now.progress()
 
     def progress(self) -> tuple[str, ...]:
         """The answer to "is it fixed?", if the test has only passed since the code changed."""
