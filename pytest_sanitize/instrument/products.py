@@ -44,6 +44,7 @@ class Toolchain:
     version: str
     cc: tuple[str, ...]
     cxx: tuple[str, ...] | None
+    hosted: tuple[Tool, ...] = ()  # Runtimes that the interpreter brings, so that modules must not link them.
 
     @property
     def label(self) -> str:

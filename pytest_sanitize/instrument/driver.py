@@ -1,0 +1,267 @@
+"""The program that a build runs as its compiler: it rewrites the arguments, and keeps objects for the next build.
+
+It starts once for each source file, without site-packages, so it imports next to nothing, and nothing of ours.
+"""
+
+from __future__ import annotations
+
+import marshal
+import os
+import sys
+
+SOURCES = (".c", ".cc", ".cpp", ".cxx", ".c++", ".cp", ".C")
+_OTHER_SOURCES = (".S", ".s", ".sx", ".i", ".ii", ".h", ".hh", ".hpp", ".hxx", ".cppm")
+_WITH_VALUE = {
+    *("-o", "-x", "-I", "-D", "-U", "-L", "-l", "-u", "-z", "-T", "-B", "-MF", "-MT", "-MQ", "-include", "-imacros"),
+    *("-isystem", "-iquote", "-idirafter", "-isysroot", "-include-pch", "-target", "--sysroot", "--param"),
+    *("-Xlinker", "-Xclang", "-Xassembler", "-Xpreprocessor", "-mllvm"),
+}
+_DROPPED = {
+    *("-s", "-g0", "-g1", "-gline-tables-only", "-gsplit-dwarf", "-fwrapv", "-fwrapv-pointer", "-ftrapv"),
+    *("-fno-strict-overflow", "-fuse-linker-plugin", "-fno-fat-lto-objects", "-fwhole-program-vtables"),
+    *("-shared-libsan", "-shared-libasan", "-static-libsan", "-static-libasan", "-static-libubsan", "-static-libtsan"),
+    *("-fno-asynchronous-unwind-tables", "-fno-unwind-tables"),
+}
+_DROPPED_PREFIXES = (
+    *("-flto", "-fsanitize=", "-fsanitize-trap", "-fsanitize-undefined-trap", "-fsanitize-minimal-runtime"),
+    *("-fno-sanitize-recover", "-D_FORTIFY_SOURCE", "-Wp,-D_FORTIFY_SOURCE", "-Wp,-U_FORTIFY_SOURCE"),
+    *("-fdebug-prefix-map=", "-ffile-prefix-map=", "-fprofile-use"),
+)
+_DROPPED_LINKER = {"-s", "-S", "-x", "--strip-all", "--strip-debug", "--discard-all", "--no-undefined", "-zdefs"}
+_DROPPED_LINKER |= {"--no-allow-shlib-undefined", "--fatal-warnings", "--icf=all", "--icf=safe"}
+_WHOLE_SANITIZERS = {"all", "address", "undefined", "thread", "memory", "leak"}
+_PROBE_PLACES = ("/CMakeScratch/", "/CMakeTmp/", "/CompilerIdC/", "/CompilerIdCXX/", "/meson-private/", "/conftest.")
+# These read or write files that the compiler's list of dependencies leaves out.
+_UNCACHEABLE: tuple[str, ...] = (
+    "-Winvalid-pch",
+    "-include-pch",
+    "-fmodule",
+    "--coverage",
+    "-fprofile",
+    "-ftest-coverage",
+    "-save-",
+)
+_UNCACHEABLE += ("-Wp,-M", "-fplugin", "-fsanitize-ignorelist", "-fsanitize-blacklist", "-specs", "@")
+
+
+class Settings:
+    """What `wrapper.build_environment` wrote. A dataclass would double the start-up time."""
+
+    directory: str
+    compilers: dict[str, list[str]]
+    compile: list[str]
+    link_shared: list[str]
+    link_executable: list[str]
+    user: list[str]
+    cython: list[str]
+    sanitizing: bool
+    roots: tuple[str, ...]
+    salt: str | None  # None: keep no objects and no journal.
+
+    def __init__(self, directory: str) -> None:
+        with open(os.path.join(directory, "settings"), "rb") as stream:
+            vars(self).update(marshal.load(stream), directory=directory)
+
+
+class Call:
+    """A command line, taken apart."""
+
+    def __init__(self, arguments: list[str]) -> None:
+        self.arguments = arguments
+        self.inputs: list[str] = []
+        self.values: dict[str, str] = {}
+        words = iter(arguments)
+        for word in words:
+            if word in _WITH_VALUE:
+                self.values[word] = next(words, "")
+            elif word.startswith(("-o", "-MF")):
+                option = "-o" if word.startswith("-o") else "-MF"
+                self.values[option] = word[len(option) :]
+            elif word == "-" or not word.startswith("-"):
+                self.inputs.append(word)
+        self.output = self.values.get("-o", "")
+        self.sources = [name for name in self.inputs if "-x" in self.values or name.endswith(SOURCES + _OTHER_SOURCES)]
+        stops = {"-c", "-S", "-E", "-M", "-MM", "-fsyntax-only", "-r"}.intersection(arguments)
+        self.links = not stops and not self.values.get("-x", "").endswith("-header")
+        self.makes_object = stops == {"-c"}
+
+
+def _expanded(arguments: list[str]) -> list[str]:
+    """With response files read in, unless they are there because the line is too long."""
+    words: list[str] = []
+    for word in arguments:
+        if word.startswith("@") and os.path.isfile(word[1:]) and os.path.getsize(word[1:]) < 500_000:
+            import shlex
+
+            words += shlex.split(os.fsdecode(_read(word[1:])))
+        else:
+            words.append(word)
+    return words
+
+
+def _read(path: str, size: int = -1) -> bytes:
+    try:
+        with open(path, "rb") as stream:
+            return stream.read(size)
+    except OSError:
+        return b""
+
+
+def _for_linker(words: list[str]) -> list[str]:
+    joined = "\0".join(["", *words, ""]).replace("\0-z\0defs\0", "\0")
+    return [word for word in joined.split("\0")[1:-1] if word not in _DROPPED_LINKER]
+
+
+def rewrite(call: Call, settings: Settings) -> list[str]:
+    """The project's flags without those that hide defects, then ours, then the user's."""
+    # A setup script's trial of a flag relies on -Werror.
+    trial = bool(call.sources) and not any(
+        os.path.abspath(name).startswith(settings.roots) or len(_read(name, 2048)) == 2048 for name in call.sources
+    )
+    kept: list[str] = []
+    exemptions: list[str] = []
+    words = iter(call.arguments)
+    for word in words:
+        if word in _WITH_VALUE:
+            value = next(words, "")
+            if not (word == "-Xlinker" and value in _DROPPED_LINKER) and (word, value) != ("-z", "defs"):
+                kept += [word, value]
+        elif word.startswith("-Wl,"):
+            if parts := _for_linker(word.split(",")[1:]):
+                kept.append(",".join(["-Wl", *parts]))
+        elif word.startswith("-fno-sanitize="):
+            if checks := [name for name in word.partition("=")[2].split(",") if name not in _WHOLE_SANITIZERS]:
+                exemptions.append("-fno-sanitize=" + ",".join(checks))
+        elif word.startswith("-Werror"):
+            if trial or "implicit-function" in word:
+                kept.append(word)
+        elif not (
+            word in _DROPPED or word.startswith(_DROPPED_PREFIXES) or (settings.sanitizing and word == "-static")
+        ):
+            kept.append(word)
+    if call.sources or not call.links:
+        kept += settings.compile
+    if call.links:
+        kept += settings.link_shared if "-shared" in kept or "--shared" in kept else settings.link_executable
+    if settings.cython and any(b"Generated by Cython" in _read(name, 200) for name in call.sources):
+        kept += settings.cython
+    return kept + exemptions + settings.user
+
+
+def _run(command: list[str]) -> tuple[int, bytes]:
+    """The status and the diagnostics, which the build is shown too."""
+    reader, writer = os.pipe()
+    pid = os.posix_spawn(command[0], command, os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, writer, 2)])
+    os.close(writer)
+    with open(reader, "rb") as stream:
+        text = stream.read()
+    sys.stderr.buffer.write(text)
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    return (128 - status if status < 0 else status), text
+
+
+def _prerequisites(rule: bytes) -> list[str]:
+    text = os.fsdecode(rule).replace("\\\n", " ").partition("\n")[0].partition(": ")[2]
+    names = text.replace("\\ ", "\0").replace("\\#", "#").replace("$$", "$").split()
+    return [os.path.join(os.getcwd(), name.replace("\0", " ")) for name in names]
+
+
+def _hash(data: bytes) -> str:
+    try:
+        from _blake2 import blake2b  # hashlib takes longer to load OpenSSL than all the rest takes to run.
+    except ImportError:
+        from hashlib import blake2b
+    return blake2b(data, digest_size=16).hexdigest()
+
+
+def _state(path: str, settings: Settings) -> str:
+    """The project's files are copied afresh for a build, so only their content can tell that they are the same."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ""
+    return _hash(_read(path)) if path.startswith(settings.roots) else f"{status.st_size}:{status.st_ctime_ns}"
+
+
+def _write(path: str, data: bytes) -> None:
+    draft = f"{path}.{os.getpid()}"
+    with open(draft, "wb") as stream:
+        stream.write(data)
+    os.replace(draft, path)
+
+
+def _compile(command: list[str], call: Call, settings: Settings) -> tuple[int, bytes, list[str]]:
+    """Make one object, or restore it if nothing that it was made from has changed. Also says which files those are."""
+    included = [os.environ.get(name) for name in ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")]
+    slot = os.path.join(settings.directory, "objects", _hash(ascii((command, os.getcwd(), included)).encode()))
+    own_rule = "-MD" in command or "-MMD" in command
+    rule_file = (
+        call.values.get("-MF", os.path.splitext(call.output)[0] + ".d") if own_rule else f"{slot}.{os.getpid()}d"
+    )
+    cacheable = not any(word.startswith(_UNCACHEABLE) for word in command)
+    try:
+        salt, states, rule, code, check = marshal.loads(_read(slot))
+    except (EOFError, ValueError, TypeError):
+        pass
+    else:
+        if salt == settings.salt and check == _hash(code) and all(_state(p, settings) == s for p, s in states.items()):
+            _write(call.output, code)
+            if own_rule:
+                _write(rule_file, rule)
+            os.utime(slot)
+            return 0, b"", list(states)
+    _write(f"{slot}.started", b"")
+    started = os.stat(f"{slot}.started").st_ctime_ns
+    os.unlink(f"{slot}.started")
+    status, text = _run(command if own_rule else [*command, "-MD", "-MF", rule_file])
+    rule = _read(rule_file)
+    if not own_rule and os.path.exists(rule_file):
+        os.unlink(rule_file)
+    read = _prerequisites(rule)
+    states = {path: _state(path, settings) for path in read}
+    if status == 0 and cacheable and read and all(states.values()):
+        code = _read(call.output)
+        settled = all(os.stat(path).st_ctime_ns <= started for path in read)
+        if code and settled and not any(b".incbin" in _read(p) for p in read if p.startswith(settings.roots)):
+            _write(slot, marshal.dumps((settings.salt, states, rule, code, _hash(code))))
+    return status, text, read
+
+
+def main(directory: str, language: str, arguments: list[str]) -> int:
+    settings = Settings(directory)
+    compiler = settings.compilers.get(language)
+    if not compiler:
+        print("c++: error: no C++ compiler matches the C compiler; install it, or set CXX", file=sys.stderr)
+        return 127
+    # The real compiler may itself be a wrapper that looks for the next one on PATH.
+    ours = os.path.join(directory, "bin")
+    os.environ["PATH"] = ":".join(part for part in os.environ.get("PATH", os.defpath).split(":") if part != ours)
+    call = Call(_expanded(arguments))
+    places = [os.path.abspath(name) for name in (*call.inputs, call.output) if name]
+    # A runtime defines the functions that it intercepts, so an instrumented probe would find some that libc lacks.
+    if not call.inputs or any(mark in place for place in places for mark in _PROBE_PLACES):
+        os.execv(compiler[0], [*compiler, *arguments])
+    command = [*compiler, *rewrite(call, settings)]
+    if settings.salt is None:
+        os.execv(command[0], command)
+    if call.makes_object and call.output and len(call.inputs) == 1 and call.inputs[0].endswith(SOURCES):
+        status, text, read = _compile(command, call, settings)
+    else:
+        status, text = _run(command)
+        read = [os.path.abspath(name) for name in call.inputs]
+        if call.links and call.sources and status == 0:
+            read += _headers(command, call)
+    sources = [os.path.abspath(name) for name in call.sources]
+    entry = (status, sources, os.path.abspath(call.output), "-shared" in command, text if status else b"", read)
+    with open(os.path.join(directory, "journal"), "ab", buffering=0) as journal:
+        journal.write(marshal.dumps(entry))
+    return status
+
+
+def _headers(command: list[str], call: Call) -> list[str]:
+    """What a command that compiled and linked in one go included."""
+    import subprocess
+
+    listing = [word for word in command if word not in ("-o", call.output, f"-o{call.output}", "-MD", "-MMD")]
+    rules = subprocess.run([*listing, "-M"], stdin=subprocess.DEVNULL, capture_output=True).stdout
+    return [path for rule in rules.replace(b"\\\n", b" ").splitlines() for path in _prerequisites(rule)]

@@ -1,0 +1,135 @@
+"""Running a step of a build: its log, its progress, its error, and the end of all that it started."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from pytest_sanitize.errors import SanitizeError
+
+Progress = Callable[[str], None]
+
+_PROGRESS_SECONDS = 5.0
+_LOG_TAIL = 4 << 20
+_COMPILER_ERROR = re.compile(
+    r":\d+(:\d+)?: (fatal )?error\b|^\S+: (fatal )?error: (?!command )|undefined reference to|ld(\.\w+)?: cannot find"
+    r"|^Error compiling Cython file|^CMake Error|:\d+:\d+: ERROR: "
+)
+_ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+# The pipe closes however this process ends, SIGKILL included. The step's session holds its descendants and nothing
+# else; its process group would not do, since ninja gives each compiler a new one.
+_WATCHDOG = """
+import os, sys
+os.read(0, 1)
+ended = set()
+while True:
+    before = len(ended)
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        try:
+            if pid not in ended and os.getsid(pid) == int(sys.argv[1]):
+                ended.add(pid)
+                os.kill(pid, 9)
+        except OSError:
+            pass
+    if len(ended) == before:
+        break
+"""
+
+
+def clean_environment() -> dict[str, str]:
+    """This environment without a sanitizer's preload, which breaks shells, ninja and build back ends."""
+    environment = dict(os.environ)
+    preload = [name for name in re.split(r"[:\s]+", environment.pop("LD_PRELOAD", "")) if name]
+    if kept := [name for name in preload if not re.search(r"lib(clang_rt\.)?(a|ub|t|l|m)san|pytest-sanitize", name)]:
+        environment["LD_PRELOAD"] = ":".join(kept)
+    # Some builds import their own module, or run a generator that they have just compiled.
+    environment["ASAN_OPTIONS"] = "verify_asan_link_order=0:detect_leaks=0"
+    environment["LSAN_OPTIONS"] = "detect_leaks=0"
+    environment["TSAN_OPTIONS"] = "report_bugs=0"
+    environment.pop("UBSAN_OPTIONS", None)
+    return environment
+
+
+def run_logged(
+    command: Sequence[str | Path],
+    cwd: Path,
+    env: Mapping[str, str],
+    log: Path,
+    what: str,
+    progress: Progress,
+    remedy: str = "mend the error above",
+) -> None:
+    """Run a command with its output added to `log`. `what` reads like "building ujson"."""
+    words = [str(word) for word in command]
+    try:
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("ab", buffering=0) as stream:
+            stream.write(os.fsencode(f"$ {shlex.join(words)}\n"))
+            start = stream.tell()
+            process = subprocess.Popen(
+                words, cwd=cwd, env=env, stdin=subprocess.DEVNULL, stdout=stream, stderr=stream, start_new_session=True
+            )
+    except OSError as error:
+        raise SanitizeError(
+            f"{what} failed: {error.filename or log}: {error.strerror}",
+            f"check that {words[0]} is installed and that the disk is not full",
+        ) from None
+    status = _watch(process, lambda seconds: progress(f"{what} ({seconds:.0f}s) {_last_line(log, start)}".rstrip()))
+    if status:
+        ending = f"was killed by signal {-status}" if status < 0 else "failed"
+        raise SanitizeError(
+            f"{what} {ending}:\n{error_excerpt(_tail(log, start, _LOG_TAIL))}\n  full log: {log}", remedy
+        )
+
+
+def _watch(process: subprocess.Popen[bytes], tick: Callable[[float], None]) -> int:
+    started = time.monotonic()
+    try:
+        with subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _WATCHDOG, str(process.pid)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env=clean_environment(),
+            start_new_session=True,
+        ):
+            while True:
+                try:
+                    return process.wait(max(_PROGRESS_SECONDS, (time.monotonic() - started) / 10))
+                except subprocess.TimeoutExpired:
+                    tick(time.monotonic() - started)
+    finally:
+        process.kill()
+        process.wait()
+
+
+def _tail(log: Path, start: int, size: int) -> str:
+    try:
+        with log.open("rb") as stream:
+            stream.seek(max(start, log.stat().st_size - size))
+            return _ESCAPES.sub("", stream.read().decode(errors="replace"))
+    except OSError:
+        return ""
+
+
+def _last_line(log: Path, start: int) -> str:
+    line = "".join(_tail(log, start, 16384).strip().splitlines()[-1:]).strip()
+    source = re.search(r" -c (\S+)", line)
+    return f"compiling {source[1]}" if source else line[:70]
+
+
+def error_excerpt(output: str) -> str:
+    """The compiler's first error and the lines that show it; failing that, the end of the output."""
+    lines = [line.rstrip() for line in _ESCAPES.sub("", output).splitlines() if line.strip()]
+    first = next((index for index, line in enumerate(lines) if _COMPILER_ERROR.search(line)), None)
+    shown = lines[-12:] if first is None else lines[first : first + 14]
+    if first is not None:
+        sequel = re.compile(r"Traceback \(most|ninja: |error: [Cc]ommand |\[\d+/\d+\] |\*{10}|g?make(\[\d+\])?: ")
+        shown = shown[: next((index for index, line in enumerate(shown) if index and sequel.match(line)), None)]
+    return "\n".join(f"    {line[:300]}" for line in shown) or "    (no output)"
