@@ -169,6 +169,7 @@ class Run:
     proof: bool = True  # Instrumented code was loaded and no plain copy was, or the tool needs no proof.
     notes: tuple[str, ...] = ()  # Lines for the summary: threads seen, checks that could not be made.
     problems: tuple[str, ...] = ()  # Why the run is no pass, apart from its tests and findings.
+    parts: tuple[str, ...] = ()  # Set by `merge`: digests of the reports that went in, so that none counts twice.
 
 
 @dataclass(frozen=True)
