@@ -1,0 +1,141 @@
+"""Finds binaries that disagree on libstdc++'s `std::string`, from their symbols alone.
+
+The linker catches most such mixtures, but not a virtual call, which names no symbol. Some mixtures happen to work, so
+the result is a note on a finding and never a failure of its own.
+"""
+
+from __future__ import annotations
+
+import re
+import sysconfig
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
+from pathlib import Path
+
+from pytest_sanitize.model import Finding
+
+_OLD_STRING = re.compile(r"_ZNK?Ss")
+_NEW_STRING = re.compile(r"_ZNK?St7__cxx1112basic_stringIc")
+_IN_STD = re.compile(r"_Z(GV)?Z?N?K?(S[tsaiodb]|9__gnu_cxx)")
+_NEW_TAG = "B5cxx11"
+_RUNTIMES = re.compile(r"(libstdc\+\+|libc|libm|libgcc_s|libpython.*|lib(a|ub|t|l)san|libclang_rt.*|ld-linux.*)\.so")
+_SYSTEM = ("/usr/local/lib", f"/usr/lib/{sysconfig.get_config_var('MULTIARCH') or ''}", "/usr/lib64", "/usr/lib")
+_UNRELATED_KINDS = ("leaked-process", "data-race", "lock-order-inversion")
+_REMEDY = (
+    "The two lay out std::string differently, which most likely caused this. "
+    "Build all of it with one value of _GLIBCXX_USE_CXX11_ABI."
+)
+
+
+@dataclass(frozen=True)
+class _Symbols:
+    path: Path
+    old: bool
+    new: bool
+    needed: tuple[Path, ...]
+    unique: frozenset[str]  # One copy serves the whole process.
+    imported: frozenset[str]
+    exported: frozenset[str]
+    classes: frozenset[str]  # Whose vtable or typeinfo it carries or refers to.
+    string_classes: frozenset[str]  # Those among them with a member that returns a new string.
+
+
+@dataclass(frozen=True)
+class _Hazard:
+    old: Path
+    new: Path
+    users: tuple[Path, ...]  # Whose code makes the calls: a library may have other, innocent, users.
+
+
+def abi_note(binaries: Sequence[Path], finding: Finding) -> str | None:
+    """A note for the finding, if it may come from binaries that disagree."""
+    modules = {Path(frame.module).name for stack in finding.stacks for frame in stack.frames if frame.module}
+    if finding.kind in _UNRELATED_KINDS:
+        return None
+    involved = modules & {path.name for path in binaries}
+    hazards = _hazards(tuple(binaries))
+    suspects = [hazard for hazard in hazards if any(user.name in modules for user in hazard.users)]
+    # A smashed stack may show nothing but the library, or nothing at all.
+    suspects = suspects or [hazard for hazard in hazards if involved <= {hazard.old.name, hazard.new.name}]
+    if not suspects:
+        return None
+    if any(hazard.old == hazard.new for hazard in suspects):
+        mixed = _names([hazard.old for hazard in suspects if hazard.old == hazard.new])
+        return f"C++ ABI mismatch: {mixed} has code built with _GLIBCXX_USE_CXX11_ABI=0 and code with =1. {_REMEDY}"
+    old, new = _names([hazard.old for hazard in suspects]), _names([hazard.new for hazard in suspects])
+    return f"C++ ABI mismatch: {old} was built with _GLIBCXX_USE_CXX11_ABI=0, and {new} with =1. {_REMEDY}"
+
+
+def _names(paths: Sequence[Path]) -> str:
+    return " or ".join(sorted({path.name for path in paths}))
+
+
+@lru_cache(maxsize=4)
+def _hazards(binaries: tuple[Path, ...]) -> tuple[_Hazard, ...]:
+    files: dict[Path, _Symbols] = {}
+    pending = [path.resolve() for path in binaries]
+    while pending:
+        path = pending.pop()
+        if path not in files and (symbols := _read(path)):
+            files[path] = symbols
+            pending += symbols.needed
+    hazards = [_Hazard(file.path, file.path, (file.path,)) for file in files.values() if file.old and file.new]
+    olds = [file for file in files.values() if file.old and not file.new]
+    news = [file for file in files.values() if file.new and not file.old]
+    for old, new in product(olds, news):
+        shared_class = bool(old.classes & new.string_classes)
+        if new.path in old.needed and (shared_class or (new.string_classes and old.imported & new.exported)):
+            hazards.append(_Hazard(old.path, new.path, (old.path,)))
+        elif old.path in new.needed and shared_class:
+            hazards.append(_Hazard(old.path, new.path, (new.path,)))
+        elif old.unique & new.unique and shared_class:
+            hazards.append(_Hazard(old.path, new.path, (old.path, new.path)))
+    return tuple(hazards)
+
+
+def _read(path: Path) -> _Symbols | None:
+    from pytest_sanitize.instrument.linkage import read_linkage
+
+    linkage = read_linkage(path)
+    if linkage is None:
+        return None
+    defined = {name for name in linkage.defined if name.startswith("_Z") and not _IN_STD.match(name)}
+    classes = {_class_name(name[4:]) for name in (*defined, *linkage.imported) if name.startswith(("_ZTV", "_ZTI"))}
+    tagged = [name for name in defined if _NEW_TAG in name]
+    members = [re.sub(r"^_ZNK?", "", name) for name in tagged if name.startswith("_ZN")]
+    return _Symbols(
+        path,
+        old=any(map(_OLD_STRING.match, linkage.imported)),
+        new=bool(tagged) or any(map(_NEW_STRING.match, linkage.imported)),
+        needed=tuple(_libraries(path, linkage.needed, linkage.search_path)),
+        unique=frozenset(linkage.unique & defined),
+        imported=frozenset(name for name in linkage.imported if name.startswith("_Z")),
+        exported=frozenset(defined),
+        classes=frozenset(classes),
+        string_classes=frozenset(owner for member in members for owner in _owners(member) if owner in classes),
+    )
+
+
+def _class_name(mangled: str) -> str:
+    """As it begins the names of its members."""
+    return mangled[1:-1] if mangled.startswith("N") else mangled
+
+
+def _owners(member: str) -> Iterator[str]:
+    """What may precede `7messageB5cxx11` in a member's name: digits in a class's name make it ambiguous."""
+    end = member.index(_NEW_TAG)
+    for start in range(end):
+        length = re.match(r"\d+", member[start:end])
+        if length and start + length.end() + int(length[0]) == end:
+            yield member[:start]
+
+
+def _libraries(user: Path, names: Sequence[str], search_path: Sequence[str]) -> Iterator[Path]:
+    folders = [re.sub(r"\$\{?ORIGIN\}?", lambda _: str(user.parent), folder) for folder in search_path]
+    for name in names:
+        if not _RUNTIMES.match(name):
+            candidates = (Path(folder, name) for folder in (*folders, str(user.parent), *_SYSTEM))
+            if found := next((path for path in candidates if path.is_file()), None):
+                yield found.resolve()

@@ -1,0 +1,131 @@
+"""Configuring and building with CMake, and what a build directory says about itself."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import sys
+import sysconfig
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pytest_sanitize.errors import SanitizeError
+
+_API = Path(".cmake/api/v1")
+_QUERY = "codemodel-v2"
+
+
+@dataclass(frozen=True)
+class BuildTarget:
+    name: str
+    executable: bool
+    artifacts: tuple[Path, ...]
+    directory: Path  # Of the file that defines it.
+    sources: tuple[Path, ...]
+
+
+def search_path(path: str | None = None) -> str:
+    """Build tools are often installed by pip, into an environment that was never activated."""
+    return os.pathsep.join((path or os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")))
+
+
+def program(name: str) -> str:
+    found = shutil.which(name, path=search_path())
+    if found is None:
+        raise SanitizeError(f"{name} is not installed", f"install it: pip install {name.replace('ctest', 'cmake')}")
+    return found
+
+
+def configure_command(
+    source: Path, build: Path, environment: Mapping[str, str], options: Sequence[str], preset: str | None
+) -> list[str]:
+    """Also asks CMake to describe its targets."""
+    (build / _API / "query").mkdir(parents=True, exist_ok=True)
+    (build / _API / "query" / _QUERY).touch()
+    command = [program("cmake"), "-S", str(source), "-B", str(build), "--no-warn-unused-cli"]
+    if preset:
+        command.append(f"--preset={preset}")
+    else:
+        command.append("-DCMAKE_BUILD_TYPE=Debug")
+        chosen = "CMAKE_GENERATOR" in environment or any(option.startswith("-G") for option in options)
+        if not chosen and shutil.which("ninja", path=environment["PATH"]):
+            command.append("-GNinja")
+    command += [f"-D{name}_EXECUTABLE={sys.executable}" for name in ("Python", "Python3", "PYTHON")]
+    compilers = {
+        f"CMAKE_{language}_COMPILER": shutil.which(environment[variable], path=environment["PATH"])
+        for language, variable in (("C", "CC"), ("CXX", "CXX"))
+    }
+    return [*command, *options, *(f"-D{name}={path}" for name, path in compilers.items())]
+
+
+def build_command(build: Path) -> list[str]:
+    chosen = configuration(build)
+    return [program("cmake"), "--build", str(build), *(["--config", chosen] if chosen else [])]
+
+
+def test_build_command(build: Path) -> list[str] | None:
+    """For executables that tests run, but that the default build leaves out, as `make check` projects do."""
+    scripts = "".join(
+        path.read_text(errors="replace")
+        for pattern in ("CTestTestfile.cmake", "*_include*.cmake", "*_include-*.cmake")
+        for path in build.rglob(pattern)
+    )
+    named = set(re.findall(r'"([^"\n]+)"', scripts)) | set(re.findall(r"\((\S+)_NOT_BUILT", scripts))
+    wanted = [
+        target.name
+        for target in targets(build)
+        if target.executable and not named.isdisjoint((target.name, *map(str, target.artifacts)))
+    ]
+    return [*build_command(build), "--target", *wanted] if wanted else None
+
+
+def cache_values(build: Path) -> dict[str, str]:
+    try:
+        text = os.fsdecode((build / "CMakeCache.txt").read_bytes())
+    except OSError:
+        return {}
+    return dict(re.findall(r"^(\w+):\w+=(.*?)\r?$", text, re.MULTILINE))
+
+
+def source_of(build: Path) -> Path | None:
+    home = cache_values(build).get("CMAKE_HOME_DIRECTORY")
+    return Path(home).resolve() if home else None
+
+
+def configuration(build: Path) -> str | None:
+    cache = cache_values(build)
+    several = list(filter(None, cache.get("CMAKE_CONFIGURATION_TYPES", "").split(";")))
+    single = cache.get("CMAKE_BUILD_TYPE") or None
+    if not several or single in several:
+        return single
+    return next((name for name in several if (build / name).is_dir()), several[0])
+
+
+def targets(build: Path) -> list[BuildTarget]:
+    """None are known of a directory that was configured without our query."""
+    replies = build / _API / "reply"
+
+    def load(name: str) -> Any:
+        return json.loads(os.fsdecode((replies / name).read_bytes()))
+
+    try:
+        index = load(max(path.name for path in replies.glob("index-*.json")))
+        model = load(index["reply"][_QUERY]["jsonFile"])
+        source, chosen = Path(model["paths"]["source"]), configuration(build)
+        described = next((item for item in model["configurations"] if item["name"] == chosen), None)
+        return [
+            BuildTarget(
+                target["name"],
+                target["type"] == "EXECUTABLE",
+                tuple(build / artifact["path"] for artifact in target.get("artifacts", ())),
+                source / target["paths"]["source"],
+                tuple(source / file["path"] for file in target.get("sources", ())),
+            )
+            for target in (load(item["jsonFile"]) for item in (described or model["configurations"][0])["targets"])
+        ]
+    except (OSError, ValueError, LookupError):
+        return []

@@ -1,0 +1,146 @@
+"""The tests that a CMake build directory declares."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pytest_sanitize.errors import SanitizeError
+from pytest_sanitize.instrument import cmake
+from pytest_sanitize.native.declared import Change, DeclaredTest, Expectation
+
+LISTING_SECONDS = 120  # CTest itself runs executables whose discovery was put off until test time.
+
+
+def declared_tests(build: Path, source: Path, environment: Mapping[str, str]) -> list[DeclaredTest]:
+    listing = _listing(build, environment)
+    targets = {str(path): target for target in cmake.targets(build) for path in target.artifacts}
+    graph = listing.get("backtraceGraph", {})
+    tests = []
+    for entry in listing["tests"]:
+        properties = {item["name"]: item["value"] for item in entry.get("properties", ())}
+        command = tuple(entry.get("command", ()))
+        directory = Path(properties.get("WORKING_DIRECTORY") or build)
+        target = next((targets[word] for word in command if word in targets), None)
+        anchor, line = _declaration(graph, entry.get("backtrace"))
+        if anchor is None or not anchor.is_relative_to(source) or anchor.is_relative_to(build):
+            anchor, line = _nearest_list(target.directory if target else directory, build, source), None
+        tests.append(
+            _test(entry["name"], command, anchor, line, build / directory, target.sources if target else (), properties)
+        )
+    return tests
+
+
+def _listing(build: Path, environment: Mapping[str, str]) -> dict[str, Any]:
+    cache = cmake.cache_values(build)
+    program = shutil.which(cache.get("CMAKE_CTEST_COMMAND", "ctest")) or cmake.program("ctest")
+    command = [program, "--show-only=json-v1"]
+    if configuration := cmake.configuration(build):
+        command += ["-C", configuration]
+    remedy = f"run `ctest -N` in {build} to see why"
+    try:
+        done = subprocess.run(
+            command, cwd=build, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=LISTING_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        raise SanitizeError(f"CTest did not list its tests in {LISTING_SECONDS} s", remedy) from None
+    output = os.fsdecode(done.stdout)
+    start = re.search(r"^\{$", output, re.MULTILINE)  # CTest's scripts may print before the list.
+    try:
+        listing: dict[str, Any] = json.loads(output[start.start() if start else 0 :])
+    except ValueError:
+        listing = {}
+    if done.returncode or "tests" not in listing:
+        message = (done.stderr.decode(errors="replace") or output).strip()[-2000:]
+        raise SanitizeError(f"CTest could not list its tests:\n{message}", remedy)
+    return listing
+
+
+def _declaration(graph: Mapping[str, Any], index: int | None) -> tuple[Path | None, int | None]:
+    """The innermost CMakeLists.txt of a backtrace, since `add_test` is often called by a function from elsewhere."""
+    place: tuple[Path | None, int | None] = None, None
+    while index is not None:
+        node = graph["nodes"][index]
+        file = Path(graph["files"][node["file"]])
+        if file.name == "CMakeLists.txt" and file != place[0]:
+            place = file, node.get("line")
+        index = node.get("parent")
+    return place
+
+
+def _nearest_list(directory: Path, build: Path, source: Path) -> Path:
+    if directory.is_relative_to(build):
+        directory = source / directory.relative_to(build)
+    for folder in (directory, *directory.parents):
+        if folder.is_relative_to(source) and (folder / "CMakeLists.txt").is_file():
+            return folder / "CMakeLists.txt"
+    top = source / "CMakeLists.txt"
+    return top if top.is_file() else build / "CMakeCache.txt"
+
+
+def _test(
+    name: str,
+    command: tuple[str, ...],
+    anchor: Path,
+    line: int | None,
+    directory: Path,
+    sources: tuple[Path, ...],
+    properties: Mapping[str, Any],
+) -> DeclaredTest:
+    def words(key: str) -> tuple[str, ...]:
+        return tuple(properties.get(key, ()))
+
+    def patterns(key: str) -> tuple[str, ...]:
+        return tuple(map(python_pattern, words(key)))
+
+    changes = [
+        Change(text.partition("=")[0], "define", text.partition("=")[2]) for text in words("ENVIRONMENT") if text
+    ]
+    for text in words("ENVIRONMENT_MODIFICATION"):
+        variable, _, rest = text.partition("=")
+        operation, _, value = rest.partition(":")
+        changes.append(Change(variable, operation, value))
+    return DeclaredTest(
+        name,
+        command,
+        anchor,
+        directory,
+        line,
+        environment=tuple(changes),
+        timeout=properties.get("TIMEOUT") or None,
+        expectation=Expectation(
+            will_fail=bool(properties.get("WILL_FAIL")),
+            pass_patterns=patterns("PASS_REGULAR_EXPRESSION"),
+            fail_patterns=patterns("FAIL_REGULAR_EXPRESSION"),
+            skip_patterns=patterns("SKIP_REGULAR_EXPRESSION"),
+            skip_status=properties.get("SKIP_RETURN_CODE"),
+        ),
+        disabled=bool(properties.get("DISABLED")),
+        labels=words("LABELS"),
+        sources=sources,
+        required_files=words("REQUIRED_FILES"),
+        sets_up=words("FIXTURES_SETUP"),
+        cleans_up=words("FIXTURES_CLEANUP"),
+        requires=words("FIXTURES_REQUIRED"),
+        after=words("DEPENDS"),
+        locks=words("RESOURCE_LOCK"),
+        serial=bool(properties.get("RUN_SERIAL")),
+    )
+
+
+def python_pattern(pattern: str) -> str:
+    """CMake's expressions have no classes such as `\\d` and no counts in braces, and `$` is the very end."""
+
+    def translate(token: re.Match[str]) -> str:
+        text = token[0]
+        if text.startswith("["):
+            return "[" + re.sub(r"([\\\[&~|])", r"\\\1", text[1:])
+        return r"\Z" if text == "$" else re.escape(text[-1])
+
+    return re.sub(r"\\.|\[\^?\]?[^\]]*\]|[{}$]", translate, pattern, flags=re.DOTALL)

@@ -1,0 +1,151 @@
+"""Boost.Test."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_sanitize.model import Outcome
+from pytest_sanitize.native.frameworks.protocol import (
+    Arguments,
+    Ask,
+    Case,
+    CaseResult,
+    GarbledListing,
+    Transcript,
+    take_options,
+    written,
+    xml_events,
+)
+
+_PRESENTATION = (
+    *("--log_level", "-l", "--log_format", "-f", "--log_sink", "-k", "--logger", "--output_format", "-o"),
+    *("--report_level", "-r", "--report_format", "-m", "--report_sink", "-e", "--catch_system_errors", "-s"),
+    *("--result_code", "-c"),
+)
+_FLAGS = ("--color_output", "--no_color_output", "-x", "--show_progress", "-p", "--no_result_code")
+_UNIT = re.compile(r'tu\d+\[shape=(\w+),.*?color=(\w+),label="(.*?)(?:\|(.*?)\((\d+)\).*)?"\];')
+_STEP = re.compile(r'^(?:.*: )?(Entering|Leaving) test (suite|case) "(.*)"(?:; testing time: (\d+)([um])s)?$', re.M)
+_NOTHING = "--list_content"  # An empty selection is an error to Boost.Test.
+
+
+class BoostTest:
+    name = "Boost.Test"
+    symbols: tuple[bytes, ...] = (
+        b"_ZN5boost9unit_test9ut_detail24auto_test_unit_registrar",
+        b"_ZN5boost9unit_test14unit_test_main",
+    )
+    type_names: tuple[bytes, ...] = (b"N5boost9unit_test13test_observerE",)
+    overridden: tuple[str, ...] = ("BOOST_TEST_LOGGER", "BOOST_TEST_OUTPUT_FORMAT", "BOOST_TEST_SHOW_PROGRESS")
+    progress = "log"
+    case_start = b'Entering test case "'
+
+    def split(self, arguments: Sequence[str]) -> Arguments:
+        end = arguments.index("--") if "--" in arguments else len(arguments)
+        selection, others = take_options(take_options(arguments[:end], _PRESENTATION, _FLAGS)[1], ("--run_test", "-t"))
+        selection = [f"--run_test={option.partition('=')[2]}" for option in selection]
+        path = selection[0].partition("=")[2] if len(selection) == 1 else None
+        return Arguments(tuple(selection), (*others, *arguments[end:]), path)
+
+    def list_cases(self, ask: Ask, selection: Sequence[str], scratch: Path) -> list[Case]:
+        listing = scratch / "cases.dot"
+        ask(["--list_content=DOT", f"--report_sink={listing}"])
+        cases = _cases(written(listing))
+        if not selection:
+            return cases
+        rules = [rule for option in selection for rule in option.partition("=")[2].split(":")]
+        if any(rule.lstrip("!+").startswith("@") for rule in rules):
+            return []  # The listing ignores filters, and does not say how labels are inherited.
+        return [replace(case, disabled=False) for case in cases if _chosen(case, rules)]
+
+    def select(self, cases: Sequence[Case]) -> list[str]:
+        return ["--run_test=" + ":".join(case.key for case in cases) if cases else _NOTHING, "--catch_system_errors=no"]
+
+    def record(self, scratch: Path) -> list[str]:
+        return [
+            *("--log_format=HRF", "--log_level=test_suite", f"--log_sink={scratch / self.progress}"),
+            *("--report_format=XML", "--report_level=detailed", f"--report_sink={scratch / 'report.xml'}"),
+            *("--color_output=no", "--result_code=yes"),
+        ]
+
+    def read(self, scratch: Path) -> Transcript:
+        """Only the plain log is flushed as it goes, and only the report knows which failures were expected."""
+        logged = _logged(written(scratch / self.progress))
+        finished = dict(logged.finished)
+        path: list[str] = []
+        for event, element in xml_events(written(scratch / "report.xml")):
+            if element.tag not in ("TestSuite", "TestCase"):
+                continue
+            if event == "start":
+                path.append(element.get("name", ""))
+                continue
+            key, result = "/".join(path[1:]), element.get("result")
+            path.pop()
+            if element.tag == "TestCase" and result == "skipped":
+                finished[key] = CaseResult(Outcome.SKIPPED, "a precondition or dependency did not hold")
+            elif key in finished:
+                finished[key] = replace(finished[key], outcome=Outcome.PASSED if result == "passed" else Outcome.FAILED)
+        return replace(logged, finished=finished)
+
+
+def _cases(graph: str) -> list[Case]:
+    """In the graph each suite is followed by its members in braces, and green units are enabled."""
+    if "digraph" not in graph:
+        raise GarbledListing
+    cases: list[Case] = []
+    suites: list[str] = []
+    last = None
+    for line in graph.splitlines():
+        if unit := _UNIT.match(line):
+            last = unit[3]
+            name = "/".join([*suites[1:], last])
+            if suites:
+                cases.append(Case(name, name, unit[4], int(unit[5]) if unit[5] else None, unit[2] != "green"))
+        elif line == "{" and last is not None:
+            if suites:
+                cases.pop()
+            suites.append(last)
+        elif line == "}" and suites:
+            suites.pop()
+    return cases
+
+
+def _chosen(case: Case, rules: Sequence[str]) -> bool:
+    chosen = not case.disabled and all(rule.startswith(("!", "+")) for rule in rules)
+    names = case.key.split("/")
+    for rule in rules:
+        levels = [
+            "|".join(re.escape(name).replace(r"\*", ".*") for name in level.split(","))
+            for level in rule.lstrip("!+").strip("/").split("/")
+        ]
+        if len(levels) <= len(names) and all(map(re.fullmatch, levels, names)):
+            if rule.startswith("!"):
+                chosen = False
+            elif len(levels) == len(names) or not case.disabled:
+                chosen = True
+    return chosen
+
+
+def _logged(log: str) -> Transcript:
+    finished: dict[str, CaseResult] = {}
+    suites: list[str] = []
+    stray, running, start = [], None, 0
+    for step in _STEP.finditer(log):
+        text, start = log[start : step.start()].strip(), step.end()
+        if running is not None:
+            outcome = Outcome.FAILED if "error: in " in text else Outcome.PASSED
+            seconds = int(step[4] or 0) / (1e6 if step[5] == "u" else 1e3)
+            finished[running], running = CaseResult(outcome, text, "", seconds), None
+        elif "error: in " in text:
+            stray.append(text)
+        if step[2] == "case":
+            running = "/".join([*suites, step[3]]) if step[1] == "Entering" else None
+        elif step[1] == "Entering":
+            suites.append(step[3])
+        elif suites:
+            suites.pop()
+    if running is None and "error: in " in log[start:]:
+        stray.append(log[start:].strip())
+    return Transcript(finished, running, "\n".join(stray))

@@ -1,0 +1,39 @@
+"""Which framework an executable is built on, read from the file: an unknown program is never run to find out."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from pytest_sanitize.native.frameworks.boost_test import BoostTest
+from pytest_sanitize.native.frameworks.catch2 import Catch2
+from pytest_sanitize.native.frameworks.doctest import Doctest
+from pytest_sanitize.native.frameworks.googletest import GoogleTest
+from pytest_sanitize.native.frameworks.protocol import Framework
+
+# GoogleTest is last because the others are often linked with it, for the sake of gMock.
+FRAMEWORKS: tuple[Framework, ...] = (Catch2(), Doctest(), BoostTest(), GoogleTest())
+
+
+def framework_of(path: Path) -> Framework | None:
+    from elftools.common.exceptions import ELFError
+    from elftools.elf.elffile import ELFFile
+
+    try:
+        if not path.is_file():
+            return None
+        with path.open("rb") as stream:
+            elf = ELFFile(stream)
+            if not any(True for _ in elf.iter_segments("PT_INTERP")) and elf["e_type"] != "ET_EXEC":
+                return None
+            sections = {section.name: section for section in elf.iter_sections()}
+            names = b"".join(sections[name].data() for name in (".dynstr", ".strtab") if name in sections)
+            stripped = ".strtab" not in sections and ".rodata" in sections
+            constants = sections[".rodata"].data() if stripped else b""
+    except (OSError, ELFError, ValueError, OverflowError):
+        return None
+    for framework in FRAMEWORKS:
+        if any(symbol in names for symbol in framework.symbols):
+            return framework
+        if any(name + b"\0" in constants for name in framework.type_names):
+            return framework
+    return None

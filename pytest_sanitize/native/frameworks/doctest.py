@@ -1,0 +1,132 @@
+"""doctest, the C++ framework."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+from pytest_sanitize.model import Outcome
+from pytest_sanitize.native.frameworks.protocol import (
+    Arguments,
+    Ask,
+    Case,
+    CaseResult,
+    GarbledListing,
+    Transcript,
+    line_number,
+    number,
+    text_of,
+    written,
+    xml_events,
+)
+
+_OPTION = re.compile(r"-+(?:dt-)?([a-z-]+)(?:=(.*))?", re.DOTALL)
+_PRESENTATION = {"reporters", "r", "out", "o", "order-by", "ob", "abort-after", "aa", "quiet", "q", "minimal", "m"}
+_SELECTING = {
+    *("test-case", "tc", "test-case-exclude", "tce", "source-file", "sf", "source-file-exclude", "sfe"),
+    *("test-suite", "ts", "test-suite-exclude", "tse", "first", "f", "last", "l", "no-skip", "ns"),
+}
+
+
+class Doctest:
+    name = "doctest"
+    symbols: tuple[bytes, ...] = (b"_ZN7doctest6detail7regTest",)
+    type_names: tuple[bytes, ...] = (b"N7doctest9IReporterE",)
+    overridden: tuple[str, ...] = ()
+    progress = "results.xml"
+    case_start = b"<TestCase "
+
+    def split(self, arguments: Sequence[str]) -> Arguments:
+        selection, others, single = [], [], None
+        for argument in arguments:
+            option = _OPTION.fullmatch(argument)
+            if option and option[1] in _SELECTING:
+                selection.append(argument)
+                if option[1] in ("test-case", "tc") and re.fullmatch(r"(\\.|[^\\,*?])+", option[2] or ""):
+                    single = re.sub(r"\\([\\,])", r"\1", option[2])
+            elif not (option and option[1] in _PRESENTATION):
+                others.append(argument)
+        return Arguments(tuple(selection), tuple(others), single if len(selection) == 1 else None)
+
+    def list_cases(self, ask: Ask, selection: Sequence[str], scratch: Path) -> list[Case]:
+        def listed(*arguments: str) -> list[Element]:
+            listing = scratch / "cases.xml"
+            listing.unlink(missing_ok=True)
+            ask([*arguments, "--dt-list-test-cases", "--dt-reporters=xml", "--dt-order-by=file", f"--dt-out={listing}"])
+            for event, element in xml_events(written(listing)):
+                if event == "end" and element.tag == "doctest":
+                    return list(element.iter("TestCase"))
+            raise GarbledListing
+
+        everything = listed("--dt-no-skip=true")
+        chosen = {_key(case, case.get("testsuite")) for case in listed(*selection)} if selection else None
+        cases = []
+        for position, case in enumerate(everything, 1):
+            key = _key(case, case.get("testsuite"))
+            if chosen is None or key in chosen:
+                skipped = chosen is None and case.get("skipped") == "true"
+                place = case.get("filename"), line_number(case.get("line"))
+                cases.append(Case(case.get("name", ""), key, *place, disabled=skipped, position=position))
+        return cases
+
+    def select(self, cases: Sequence[Case]) -> list[str]:
+        """Names may repeat and may hold wildcards, so a range of positions is used where it can be."""
+        common = ["--dt-order-by=file", "--dt-no-skip=true"]
+        positions = sorted(case.position for case in cases)
+        if not cases:
+            return [*common, "--dt-test-case-exclude=*"]
+        if positions[-1] - positions[0] + 1 == len(cases):
+            return [*common, f"--dt-first={positions[0]}", f"--dt-last={positions[-1]}"]
+        names = ",".join(re.sub(r"[\\,]", "?", case.name) for case in cases)
+        return [*common, "--dt-case-sensitive=true", f"--dt-test-case={names}"]
+
+    def record(self, scratch: Path) -> list[str]:
+        return ["--dt-reporters=xml", "--dt-duration=true", f"--dt-out={scratch / self.progress}"]
+
+    def read(self, scratch: Path) -> Transcript:
+        finished, running, suite = {}, None, None
+        for event, element in xml_events(written(scratch / self.progress)):
+            if element.tag == "Exception" and element.get("crash") == "true":
+                break
+            if element.tag == "TestSuite" and event == "start":
+                suite = element.get("name")
+            elif element.tag == "TestCase" and event == "start":
+                running = _key(element, suite)
+            elif element.tag == "TestCase" and running is not None:
+                if (asserts := element.find("OverallResultsAsserts")) is not None:  # Else it was filtered out.
+                    finished[running] = _result(element, asserts)
+                running = None
+        return Transcript(finished, running)
+
+
+def _key(case: Element, suite: str | None) -> str:
+    return "\n".join((suite or "", case.get("name", ""), case.get("filename", ""), case.get("line", "")))
+
+
+def _result(case: Element, asserts: Element) -> CaseResult:
+    failures = "\n".join(_failures(case))
+    success = asserts.get("test_case_success", "false" if failures else "true") == "true"  # Recorded from 2.4.7.
+    duration = number(asserts.get("duration"))
+    if success:
+        return CaseResult(Outcome.PASSED, duration=duration)
+    return CaseResult(Outcome.FAILED, failures or "the case broke the terms of its decorators", duration=duration)
+
+
+def _failures(parent: Element) -> Iterator[str]:
+    for element in parent:
+        place = f"{element.get('filename')}:{element.get('line')}"
+        kind = element.get("type", "")
+        if element.tag == "SubCase":
+            if inner := list(_failures(element)):
+                yield f"in subcase {element.get('name')}:"
+                yield from inner
+        elif element.tag == "Expression" and element.get("success") != "true" and not kind.startswith("WARN"):
+            yield f"{place}: {kind}( {text_of(element.find('Original'))} ) failed"
+            for tag, word in (("Expanded", "with"), ("Exception", "threw"), ("Info", "info")):
+                yield from (f"  {word}: {text_of(detail)}" for detail in element.findall(tag))
+        elif element.tag == "Message" and "ERROR" in kind:
+            yield f"{place}: {text_of(element.find('Text'))}"
+        elif element.tag == "Exception":
+            yield f"{parent.get('filename')}:{parent.get('line')}: threw: {text_of(element)}"

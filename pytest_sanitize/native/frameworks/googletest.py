@@ -1,0 +1,119 @@
+"""GoogleTest."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_sanitize.model import Outcome
+from pytest_sanitize.native.frameworks.protocol import (
+    OUTPUT,
+    Arguments,
+    Ask,
+    Case,
+    CaseResult,
+    GarbledListing,
+    Transcript,
+    number,
+    take_options,
+    text_of,
+    written,
+    xml_events,
+)
+
+_PRESENTATION = ("--gtest_output", "--gtest_color", "--gtest_brief", "--gtest_fail_fast")
+_FILTER = "--gtest_filter"
+_ALSO_DISABLED = "--gtest_also_run_disabled_tests"
+_MARK = re.compile(r"\[ (RUN     |      OK| FAILED | SKIPPED) \] ([^\s,]+)(.*)\n")
+_OUTCOMES = {"OK": Outcome.PASSED, "FAILED": Outcome.FAILED, "SKIPPED": Outcome.SKIPPED}
+
+
+class GoogleTest:
+    name = "GoogleTest"
+    symbols: tuple[bytes, ...] = (b"_ZN7testing8internal23MakeAndRegisterTestInfo", b"_ZN7testing8UnitTest3RunEv")
+    type_names: tuple[bytes, ...] = (b"N7testing8internal15TestFactoryBaseE",)
+    overridden: tuple[str, ...] = ("GTEST_BRIEF", "GTEST_FAIL_FAST", "GTEST_TOTAL_SHARDS", "GTEST_SHARD_INDEX")
+    progress = OUTPUT
+    case_start = b"[ RUN      ] "
+
+    def split(self, arguments: Sequence[str]) -> Arguments:
+        selection, others = take_options(take_options(arguments, (), _PRESENTATION)[1], (), (_FILTER, _ALSO_DISABLED))
+        pattern = next((option.partition("=")[2] for option in reversed(selection) if option.startswith(_FILTER)), "")
+        return Arguments(tuple(selection), tuple(others), pattern if re.fullmatch(r"[^*?:-]+", pattern) else None)
+
+    def list_cases(self, ask: Ask, selection: Sequence[str], scratch: Path) -> list[Case]:
+        listing = scratch / "cases.json"
+        output = ask([*selection, "--gtest_list_tests", f"--gtest_output=json:{listing}"])
+        try:
+            cases = [
+                _case(f"{suite['name']}.{case['name']}", case.get("file"), case.get("line"))
+                for suite in json.loads(written(listing), strict=False)["testsuites"]
+                for case in suite["testsuite"]
+            ]
+        except (ValueError, KeyError, TypeError):  # Before 1.8.1 the list is only printed.
+            cases = _printed_cases(output)
+        return [replace(case, disabled=False) for case in cases] if _ALSO_DISABLED in selection else cases
+
+    def select(self, cases: Sequence[Case]) -> list[str]:
+        return [f"{_FILTER}={':'.join(case.key for case in cases) or '-*'}", _ALSO_DISABLED]
+
+    def record(self, scratch: Path) -> list[str]:
+        return ["--gtest_color=no", f"--gtest_output=xml:{scratch / 'results.xml'}"]
+
+    def read(self, scratch: Path) -> Transcript:
+        """The XML is written last, so a crash leaves only the printed marks; but a project may replace those."""
+        printed = _printed_results(written(scratch / OUTPUT))
+        finished, stray = {}, []
+        for event, element in xml_events(written(scratch / "results.xml")):
+            if event != "end" or element.tag != "testcase" or element.get("status") == "notrun":
+                continue
+            failures = "\n\n".join(map(text_of, element.iter("failure")))
+            if not element.get("name"):
+                stray.append(failures)
+                continue
+            key = f"{element.get('classname')}.{element.get('name')}"
+            output = printed.finished[key].output if key in printed.finished else ""
+            if element.find("failure") is not None:
+                outcome, message = Outcome.FAILED, failures
+            elif element.get("result") == "skipped":
+                outcome, message = Outcome.SKIPPED, text_of(element.find("skipped")).partition("\n")[2]
+            else:
+                outcome, message = Outcome.PASSED, ""
+            finished[key] = CaseResult(outcome, message, output, number(element.get("time")))
+        return Transcript(finished, None, "\n".join(stray).strip()) if finished or stray else printed
+
+
+def _case(name: str, file: str | None = None, line: int | None = None) -> Case:
+    return Case(name, name, file, line, disabled=bool(re.search(r"(^|[./])DISABLED_", name)))
+
+
+def _printed_cases(output: str) -> list[Case]:
+    cases, suite = [], None
+    for line in output.splitlines():
+        if suite and (found := re.fullmatch(r"  ([\w/]+)(  # .*)?", line)):
+            cases.append(_case(suite + found[1]))
+        else:
+            found = re.fullmatch(r"([\w/]+\.)(  # .*)?", line)
+            suite = found[1] if found else None
+    if not cases:
+        raise GarbledListing
+    return cases
+
+
+def _printed_results(output: str) -> Transcript:
+    finished: dict[str, CaseResult] = {}
+    running, start = None, 0
+    for mark in _MARK.finditer(output):
+        word, name = mark[1].strip(), mark[2]
+        if word == "RUN" and running is None:
+            running, start = name, mark.end()
+        elif word != "RUN" and name == running:
+            text = output[start : mark.start()]
+            time = re.search(r"\((\d+) ms\)$", mark[3])
+            message = "" if word == "OK" else text.strip()
+            finished[name] = CaseResult(_OUTCOMES[word], message, text, int(time[1]) / 1000 if time else 0.0)
+            running = None
+    return Transcript(finished, running)
