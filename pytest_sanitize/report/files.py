@@ -13,6 +13,7 @@ from pytest_sanitize.model import Report
 from pytest_sanitize.textfile import write_atomically
 
 FORMATS = {".json": "json_file", ".xml": "junit", ".sarif": "sarif", ".html": "html", ".md": "markdown"}
+GITHUB_SWITCH = "PYTEST_SANITIZE_GITHUB"
 
 
 class Format(Protocol):
@@ -41,8 +42,15 @@ def check_writable(path: Path) -> None:
         raise SanitizeError(f"cannot write {path}: {error.strerror}", "choose a writable directory") from None
 
 
-def write_reports(report: Report, paths: Iterable[Path | str], root: Path | None = None) -> None:
-    """Writes every file that it can before it raises for one that it cannot."""
+def write_reports(report: Report, paths: Iterable[Path | str], root: Path | None = None, announce: bool = True) -> None:
+    """Writes every file that it can before it raises for one that it cannot.
+
+    On GitHub Actions, `announce` also annotates each defect and adds to the job's summary.
+    """
+    if announce and os.environ.get("GITHUB_ACTIONS") == "true" and os.environ.get(GITHUB_SWITCH) != "0":
+        from pytest_sanitize.report import github
+
+        github.announce(report, root)
     failure = None
     for path in map(Path, paths):
         try:

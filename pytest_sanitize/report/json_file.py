@@ -18,6 +18,7 @@ from pytest_sanitize.model import Finding, Report, Run, TestResult
 from pytest_sanitize.textfile import read_text
 
 SCHEMA = 1
+_LATEST_START = 1e11
 _T = TypeVar("_T")
 _Reader = Callable[[Any], Any]
 _PLAIN = frozenset({str, int, float, bool, type(None)})
@@ -94,9 +95,22 @@ def load(path: Path) -> Report:
             "read it with the version of pytest-sanitize that wrote it",
         )
     try:
-        return from_data(Report, data)
+        return _checked(from_data(Report, data))
     except Malformed as error:
         raise SanitizeError(f"{path} is a damaged report: {error}", _REMEDY) from None
+
+
+def _checked(report: Report) -> Report:
+    """What the types alone allow, but no run writes."""
+    for number, result in enumerate(report.tests):
+        if not int(result.triggered) <= result.failures <= result.runs:
+            raise Malformed(f"has {result.failures} failures in {result.runs} runs", f"tests[{number}]")
+    for number, run in enumerate(report.runs):
+        if run.shard and not 1 <= run.shard[0] <= run.shard[1]:
+            raise Malformed("is not K of N", f"runs[{number}].shard")
+        if not 0 <= run.started < _LATEST_START:
+            raise Malformed("is not a time in seconds", f"runs[{number}].started")
+    return report
 
 
 @functools.cache

@@ -13,7 +13,8 @@ _UNKNOWN = (
 
 
 def explanation(kind: str) -> tuple[str, str]:
-    return _explanations().get(kind, _UNKNOWN)
+    # ASan names an overlap after the function: memcpy-param-overlap, strcat-param-overlap.
+    return _explanations().get("param-overlap" if kind.endswith("-param-overlap") else kind, _UNKNOWN)
 
 
 @functools.cache

@@ -71,8 +71,10 @@ def unexplained(report: Report) -> list[TestResult]:
 
 
 def run_problems(run: Run) -> tuple[str, ...]:
-    unfinished = () if run.complete else ("the run is incomplete: it stopped before all its tests had run",)
-    return (*unfinished, *run.problems)
+    stands_in = run.problems and not run.tools  # For reports that `merge` did not get.
+    if run.complete or stands_in:
+        return run.problems
+    return ("the run is incomplete: it stopped before all its tests had run", *run.problems)
 
 
 def run_failed(run: Run) -> bool:

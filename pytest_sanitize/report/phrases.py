@@ -138,3 +138,14 @@ def short_verdict(result: TestResult) -> str:
     if result.verdict is Verdict.FLAKY:
         return f"flaky, {result.failures:,} of {result.runs:,}"
     return str(result.verdict) if result.verdict in (Verdict.BROKEN, Verdict.ORDER_DEPENDENT) else ""
+
+
+def gist(result: TestResult) -> str:
+    """One line of pytest's text for a failure, whose first line is usually the test's `def`."""
+    rows = result.message.strip().splitlines() or [str(result.outcome)]
+    return shorten(next((row[1:].strip() for row in rows if row.startswith("E  ")), rows[0]), 200)
+
+
+def observed_rate(result: TestResult) -> float:
+    """Of the runs that `interval` is about."""
+    return (result.failures - result.triggered) / max(result.runs - result.triggered, 1)

@@ -6,6 +6,7 @@ from pytest_sanitize.model import TestResult, Verdict
 from pytest_sanitize.report import phrases
 from pytest_sanitize.report.failure import brief_lines, finding_lines
 from pytest_sanitize.report.lines import Line, Span, line, plain, show
+from pytest_sanitize.report.overview import Defect
 from pytest_sanitize.report.phrases import headline
 from pytest_sanitize.report.summary import summary_lines
 
@@ -13,6 +14,7 @@ __all__ = [
     "Line",
     "Span",
     "brief_lines",
+    "defect_lines",
     "finding_lines",
     "headline",
     "line",
@@ -35,6 +37,15 @@ def verdict_lines(result: TestResult, reproduce: str) -> list[Line]:
         width = max(len(f"{way.count:,}") for way in result.ways)
         lines += [line(f"{'':8}{way.count:>{width},} x {way.description}") for way in result.ways]
     lines += [line(Span("note:   ", ("bold",)), note) for note in result.notes]
-    if reproduce:
-        lines.append(line(Span("again:  ", ("bold",)), reproduce))
-    return lines
+    return lines + _again(reproduce)
+
+
+def defect_lines(defect: Defect, verbose: bool = False) -> list[Line]:
+    """A finding with the verdict of the test that shows it best, for output that is not arranged by test."""
+    finding, witness = defect.finding, defect.witness
+    ending = verdict_lines(witness, finding.reproduce) if witness else _again(finding.reproduce)
+    return [*finding_lines(finding, verbose), *([(), *ending] if ending else [])]
+
+
+def _again(command: str) -> list[Line]:
+    return [line(Span("again:  ", ("bold",)), command)] if command else []

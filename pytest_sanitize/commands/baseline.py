@@ -1,0 +1,50 @@
+"""`pytest-sanitize baseline`: write the findings of reports as a baseline, or bring one up to date."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from pytest_sanitize.errors import SanitizeError
+from pytest_sanitize.report import json_file, merging, overview, terminal
+from pytest_sanitize.report.baseline import Baseline, within_reach
+from pytest_sanitize.report.phrases import counted
+from pytest_sanitize.textfile import write_atomically
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("reports", nargs="+", type=Path, metavar="REPORT.json", help="from --sanitize-report")
+    parser.add_argument("--output", required=True, type=Path, metavar="PATH", help="reasons already in it are kept")
+    parser.add_argument("--keep", action="store_true", help="keep entries that did not occur in these reports")
+
+
+def run(options: argparse.Namespace) -> int:
+    report = merging.merge({str(path): json_file.load(path) for path in options.reports})
+    previous = _previous(options.output)
+    found = Baseline.of(report, previous)
+    tools = {tool for run in report.runs for tool in run.tools}
+    whole = not any(overview.run_problems(run) for run in report.runs)
+    absent = [entry for key, entry in previous.entries.items() if key not in found.entries]
+    kept = [entry for entry in absent if options.keep or not whole or not within_reach(entry, tools)]
+    baseline = Baseline([*found.entries.values(), *kept])
+    write_atomically(options.output, baseline.dumps())
+
+    rows = [f"added    {entry}" for key, entry in found.entries.items() if key not in previous.entries]
+    rows += [f"{'kept   ' if entry in kept else 'removed'}  {entry}: did not occur" for entry in absent]
+    if not whole:
+        rows.append("the reports are not of whole runs, so findings may be missing and no entry was removed")
+    if others := [result for result in overview.unexplained(report) if result.outcome in overview.FAILING]:
+        rows.append(f"{counted(len(others), 'test')} failed with no finding, which a baseline does not excuse")
+    rows.append(f"{options.output}: {counted(len(baseline.entries), 'known finding')}")
+    terminal.show(map(terminal.line, rows), sys.stdout)
+    return 0
+
+
+def _previous(path: Path) -> Baseline:
+    if not path.is_file() or not path.stat().st_size:
+        return Baseline()
+    try:
+        return Baseline.load(path)
+    except SanitizeError as error:
+        raise SanitizeError(f"{error.cause}; it was left as it is", "mend or delete it, or name another") from None

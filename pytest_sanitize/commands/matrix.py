@@ -1,0 +1,113 @@
+"""`pytest-sanitize matrix`: a pytest run for each set of tools, and their merged report."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_sanitize.commands import merge
+from pytest_sanitize.errors import SanitizeError
+from pytest_sanitize.model import Report, Run
+from pytest_sanitize.report import files, json_file, merging, terminal
+from pytest_sanitize.settings import parse_tools
+
+_INTERRUPTED = 130
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s TOOLS... [--report=PATH] [-v] [-- PYTEST_ARGS]"
+    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="TOOLS", help="such as: asan,ubsan tsan valgrind")
+    merge.add_output_arguments(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    jobs, pytest_arguments = _read_words(options)
+    files.check_paths(options.report)
+    reports: dict[str, Report] = {}
+    runner = _Runner()
+    with tempfile.TemporaryDirectory(prefix="pytest-sanitize-") as directory, runner:
+        for number, job in enumerate(jobs, 1):
+            if runner.stopped:
+                reports[job] = _without_report(job, _INTERRUPTED, "not run: the matrix was interrupted")
+                continue
+            terminal.show(
+                [terminal.line(terminal.Span(f"matrix {number} of {len(jobs)}: {job}", ("bold",)))], sys.stdout
+            )
+            path = Path(directory, f"{number}.json")
+            status = runner.pytest([f"--sanitize={job}", f"--sanitize-report={path}", *pytest_arguments])
+            reports[job] = _outcome(job, status, path)
+    terminal.show([(), terminal.line(terminal.Span("matrix summary", ("bold",)))], sys.stdout)
+    status = merge.conclude(merging.merge(reports), options.report, options.verbose)
+    return _INTERRUPTED if runner.stopped else status
+
+
+def _read_words(options: argparse.Namespace) -> tuple[list[str], list[str]]:
+    """argparse cannot tell two lists apart by `--`, so everything from the first tool on is parsed again."""
+    words: list[str] = options.words
+    cut = words.index("--") if "--" in words else len(words)
+    parser = argparse.ArgumentParser(prog="pytest-sanitize matrix", add_help=False)
+    merge.add_output_arguments(parser)
+    _, tools = parser.parse_known_args(words[:cut], options)
+    if stray := [word for word in tools if word.startswith("-")]:
+        raise SanitizeError(f"unknown option {stray[0]}", "put pytest's arguments after `--`")
+    if not tools:
+        raise SanitizeError("no tools were named", "name each run's tools: pytest-sanitize matrix asan,ubsan tsan")
+    pytest_arguments = words[cut + 1 :]
+    if any(argument.partition("=")[0] == "--sanitize" for argument in pytest_arguments):
+        raise SanitizeError("--sanitize after `--` would give every run the same tools", "name tools before `--` only")
+    jobs = {frozenset(chosen): ",".join(chosen) for chosen in map(parse_tools, tools)}
+    return list(jobs.values()), pytest_arguments
+
+
+def _outcome(job: str, status: int, path: Path) -> Report:
+    try:
+        report = json_file.load(path)
+    except SanitizeError:
+        return _without_report(job, status, f"pytest ended with status {status} and no report; its output is above")
+    # Another plugin, such as a coverage threshold, may fail the run after the report is written.
+    return replace(report, runs=tuple(replace(run, status=run.status or status) for run in report.runs))
+
+
+def _without_report(job: str, status: int, problem: str) -> Report:
+    return Report((Run(job, tuple(job.split(",")), complete=False, status=status, problems=(problem,)),))
+
+
+class _Runner:
+    """Runs pytest, and outlives an interruption, so that what had finished is still reported."""
+
+    def __init__(self) -> None:
+        self.stopped = False
+        self._child: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> None:
+        self._handlers = {number: signal.signal(number, self._stop) for number in (signal.SIGINT, signal.SIGTERM)}
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def pytest(self, arguments: Sequence[str]) -> int:
+        environment = {**os.environ, files.GITHUB_SWITCH: "0"}  # The merged report annotates each defect once.
+        with subprocess.Popen([sys.executable, "-m", "pytest", *arguments], env=environment) as self._child:
+            return self._child.wait()
+
+    def _stop(self, number: int, _: object) -> None:
+        self.stopped = True
+        # A terminal has sent Ctrl-C to pytest as well, and a second one would cut its report short.
+        if self._child and not (number == signal.SIGINT and _in_foreground()):
+            self._child.send_signal(number)
+
+
+def _in_foreground() -> bool:
+    try:
+        with open("/dev/tty", "rb", buffering=0) as tty:
+            return os.tcgetpgrp(tty.fileno()) == os.getpgrp()
+    except OSError:
+        return False

@@ -1,0 +1,51 @@
+"""`pytest-sanitize merge`: one report from those of several jobs and shards."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from pytest_sanitize.model import Report
+from pytest_sanitize.report import files, merging, overview, terminal
+from pytest_sanitize.report.baseline import Baseline
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("reports", nargs="+", type=Path, metavar="REPORT.json", help="from --sanitize-report")
+    parser.add_argument("--baseline", type=Path, metavar="PATH", help="list its entries that occurred in no job")
+    add_output_arguments(parser)
+
+
+def add_output_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--report",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="PATH",
+        help="write the merged report as .json, .xml (JUnit), .sarif, .html or .md; repeatable",
+    )
+    parser.add_argument("-v", "--verbose", action="store_true", help="show every frame, raw report and test")
+
+
+def run(options: argparse.Namespace) -> int:
+    files.check_paths(options.report)
+    baseline = Baseline.load(options.baseline) if options.baseline else None
+    report = merging.merge_files(options.reports)
+    if baseline and all(run.complete for run in report.runs):
+        unseen = baseline.unseen(report.findings, {tool for run in report.runs for tool in run.tools})
+        report = merging.with_notes(report, [f"in the baseline, but no longer occurs: {entry}" for entry in unseen])
+    for defect in overview.defects(report):
+        if defect.fails or options.verbose:
+            terminal.show([*terminal.defect_lines(defect, options.verbose), ()], sys.stdout)
+    return conclude(report, options.report, options.verbose)
+
+
+def conclude(report: Report, paths: Sequence[Path], verbose: bool) -> int:
+    passed = overview.passed(report)
+    ending = terminal.Span("passed" if passed else "failed", ("bold", "green" if passed else "red"))
+    terminal.show([*terminal.summary_lines(report, verbose), terminal.line("result: ", ending)], sys.stdout)
+    files.write_reports(report, paths)
+    return 0 if passed else 1

@@ -1,0 +1,114 @@
+"""One HTML file that needs no network. Defects are plain HTML; a script draws the grid of tests a page at a time."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import pygments
+from markupsafe import Markup
+from pygments.formatters import HtmlFormatter
+from pygments.lexer import Lexer
+from pygments.lexers import find_lexer_class_for_filename
+from pygments.lexers.special import TextLexer
+
+from pytest_sanitize.model import Location, Outcome, Report, TestResult, Verdict
+from pytest_sanitize.report import overview, phrases
+from pytest_sanitize.report.kinds import explanation
+from pytest_sanitize.report.lines import printable, printable_block, shorten
+
+_PAGE = Path(__file__).with_name("page")
+_MESSAGE_WIDTH = 4_000
+_SOURCE_WIDTH = 300
+_URGENCY = ("failed", "error", "flaky", "known", "xpassed", "xfailed", "passed", "skipped")
+
+
+def render(report: Report, root: Path | None = None) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined, finalize=_as_text
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    defects = overview.defects(report)
+    script = _read("report.js")
+    return environment.from_string(_read("report.html")).render(
+        report=report,
+        defects=defects,
+        overview=overview,
+        phrases=phrases,
+        explanation=explanation,
+        highlighted=_highlighted,
+        grid=_grid(report, defects),
+        style=Markup(_read("report.css")),
+        script=Markup(script),
+        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _read(name: str) -> str:
+    return (_PAGE / name).read_text(encoding="utf-8")
+
+
+def _as_text(value: object) -> object:
+    return printable_block(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+@functools.cache
+def _lexer(suffix: str) -> Lexer:
+    # Pygments takes .h for Objective-C as readily as for C.
+    lexer = find_lexer_class_for_filename("source" + {".h": ".cpp"}.get(suffix, suffix)) or TextLexer
+    return lexer(stripnl=False)
+
+
+def _highlighted(location: Location) -> list[tuple[int, Markup]]:
+    lexer, formatter = _lexer(Path(location.file).suffix.lower()), HtmlFormatter(nowrap=True)
+    rows = [(number, printable(shorten(text.expandtabs(4), _SOURCE_WIDTH))) for number, text in location.excerpt]
+    return [(number, Markup(pygments.highlight(text, lexer, formatter).rstrip("\n"))) for number, text in rows]
+
+
+def _state(result: TestResult, known: set[str]) -> str:
+    if result.verdict is Verdict.FLAKY and result.outcome not in overview.FAILING:
+        return "flaky"
+    if result.outcome in (Outcome.PASSED, Outcome.XFAILED) and known.intersection(result.findings):
+        return "known"
+    return str(result.outcome)
+
+
+def _grid(report: Report, defects: list[overview.Defect]) -> dict[str, Any]:
+    """The shards of a job share a column. Cells that read alike are stored once, which keeps the file small."""
+    jobs = {run.name: run.job or run.name for run in report.runs}
+    columns = list(dict.fromkeys(jobs.get(result.run, result.run) for result in report.tests))
+    numbers = {defect.finding.fingerprint: number for number, defect in enumerate(defects)}
+    known = {finding.fingerprint for finding in report.findings if finding.known}
+    cells: dict[tuple[Any, ...], int] = {}
+    rows: dict[str, list[int]] = {}
+    for result in report.tests:
+        told = result.outcome is not Outcome.PASSED or result.runs > 1 or result.notes
+        cell = (
+            _state(result, known),
+            phrases.short_verdict(result)
+            or (f"{result.runs:,} clean runs" if result.runs > 1 > result.failures else ""),
+            (phrases.observed_rate(result), *result.interval, phrases.rate(result))
+            if result.interval and result.runs > 1
+            else None,
+            tuple(numbers[key] for key in result.findings if key in numbers),
+            _details(result) if told else "",
+        )
+        row = rows.setdefault(result.nodeid, [-1] * len(columns))
+        row[columns.index(jobs.get(result.run, result.run))] = cells.setdefault(cell, len(cells))
+    urgencies = [_URGENCY.index(cell[0]) for cell in cells]
+    ordered = sorted(rows.items(), key=lambda row: min(urgencies[cell] for cell in row[1] if cell >= 0))
+    return {
+        "jobs": [printable(name) for name in columns],
+        "cells": [dict(zip(("state", "verdict", "rate", "defects", "details"), cell, strict=True)) for cell in cells],
+        "rows": [[printable(nodeid), *row] for nodeid, row in ordered],
+    }
+
+
+def _details(result: TestResult) -> str:
+    ways = [f"{way.count:,} x {way.description}" for way in result.ways if len(result.ways) > 1]
+    message = "" if result.findings else shorten(result.message.strip(), _MESSAGE_WIDTH)
+    return printable_block("\n".join(filter(None, (phrases.verdict(result), *ways, *result.notes, message))))

@@ -1,0 +1,153 @@
+"""SARIF 2.1.0, within what GitHub code scanning takes."""
+
+from __future__ import annotations
+
+import json
+from importlib import metadata
+from pathlib import Path, PureWindowsPath
+from typing import Any
+from urllib.parse import quote
+
+from pytest_sanitize.model import Finding, Frame, Location, Report, Role, Stack
+from pytest_sanitize.report import overview, phrases
+from pytest_sanitize.report.kinds import explanation
+from pytest_sanitize.report.lines import printable, printable_block
+from pytest_sanitize.report.overview import Defect
+from pytest_sanitize.report.paths import Checkout
+
+_SCHEMA = "https://json.schemastore.org/sarif-2.1.0.json"
+_MOST_RESULTS = 25_000  # GitHub rejects a run with more.
+_MOST_FRAMES = 100
+_MOST_STACKS = 20
+_MOST_TESTS = 20
+_Node = dict[str, Any]
+
+
+def render(report: Report, root: Path | None = None) -> str:
+    checkout = Checkout(root)
+    defects = overview.defects(report)[:_MOST_RESULTS]
+    kinds = sorted({defect.finding.kind for defect in defects})
+    problems = [f"{run.name}: {problem}" for run in report.runs for problem in overview.run_problems(run)]
+    run = {
+        "tool": {"driver": {"name": "pytest-sanitize", **_version(), "rules": [_rule(kind) for kind in kinds]}},
+        "invocations": [
+            {
+                "executionSuccessful": not problems,
+                "toolExecutionNotifications": [{"level": "error", "message": _message(text)} for text in problems],
+            }
+        ],
+        "results": [_result(defect, kinds.index(defect.finding.kind), checkout) for defect in defects],
+    }
+    return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=1) + "\n"
+
+
+def _version() -> _Node:
+    try:
+        return {"version": metadata.version("pytest-sanitize")}
+    except metadata.PackageNotFoundError:
+        return {}
+
+
+def _message(text: str) -> _Node:
+    """In SARIF's plain text, braces are placeholders and `[text](target)` is a link."""
+    text = printable_block(text).replace("{", "{{").replace("}", "}}")
+    if "](" in text:
+        text = text.replace("\\", "\\\\").replace("[", "\\[").replace("]", "\\]")
+    return {"text": text}
+
+
+def _rule(kind: str) -> _Node:
+    means, advice = explanation(kind)
+    return {
+        "id": printable(kind),
+        "shortDescription": _message(kind),
+        "fullDescription": _message(means),
+        "help": _message(f"{means}\n{advice}"),
+        "defaultConfiguration": {"level": "error"},
+        "properties": {"tags": ["reliability"], "precision": "very-high"},
+    }
+
+
+def _result(defect: Defect, rule_index: int, checkout: Checkout) -> _Node:
+    finding = defect.finding
+    stacks = list(dict.fromkeys(stack for stack in finding.stacks if stack.frames))[:_MOST_STACKS]
+    result: _Node = {
+        "ruleId": printable(finding.kind),
+        "ruleIndex": rule_index,
+        "level": "error" if defect.fails else "warning",
+        "message": _message(_text(defect)),
+        # GitHub rejects the whole file for one result that has no location.
+        "locations": [_location(checkout.anchor(defect) or Location(".", 1), checkout)],
+        # GitHub tells alerts apart by this key alone.
+        "partialFingerprints": {"primaryLocationLineHash": finding.fingerprint},
+        "fingerprints": {"pytestSanitize/v1": finding.fingerprint},
+        "occurrenceCount": max(finding.count, 1),
+        "relatedLocations": _related(finding, stacks, checkout),
+        "stacks": [_stack(finding, stack, number, checkout) for number, stack in enumerate(stacks, 1)],
+        "codeFlows": [flow for stack in stacks if (flow := _code_flow(finding, stack, checkout))],
+        "suppressions": [],
+        "properties": {"tool": finding.tool, "tests": defect.tests[:_MOST_TESTS], "jobs": finding.runs},
+    }
+    if finding.known or finding.expected:
+        result["suppressions"] = [{"kind": "external" if finding.known else "inSource", "status": "accepted"}]
+    return result
+
+
+def _text(defect: Defect) -> str:
+    finding = defect.finding
+    rows = [finding.kind + phrases.description(finding), *finding.notes]
+    if tests := defect.tests:
+        rows.append(f"In {phrases.listed(tests, 3)}" + (f" ({defect.verdict})" if defect.verdict else ""))
+    if finding.reproduce:
+        rows.append(f"Again: {finding.reproduce}")
+    return "\n".join(map(printable, rows))
+
+
+def _artifact(file: str, checkout: Checkout) -> _Node:
+    if relative := checkout.relative(file):
+        return {"uri": quote(relative, errors="replace"), "uriBaseId": "%SRCROOT%"}
+    if PureWindowsPath(file).drive:
+        file = "/" + file.replace("\\", "/")
+    return {
+        "uri": f"file://{quote(file, safe='/:', errors='replace')}" if file[0] == "/" else quote(file, errors="replace")
+    }
+
+
+def _location(where: Location | Frame, checkout: Checkout, label: str = "") -> _Node:
+    location: _Node = {"message": _message(label)} if label else {}
+    if where.file:
+        region: _Node = {"startLine": max(where.line or 1, 1)}
+        if where.column and where.column > 0:
+            region["startColumn"] = where.column
+        location["physicalLocation"] = {"artifactLocation": _artifact(where.file, checkout), "region": region}
+    if where.function:
+        location["logicalLocations"] = [{"name": printable(where.function), "kind": "function"}]
+    return location
+
+
+def _own(stack: Stack) -> list[Frame]:
+    return [frame for frame in stack.frames if frame.own and frame.file][:_MOST_FRAMES]
+
+
+def _related(finding: Finding, stacks: list[Stack], checkout: Checkout) -> list[_Node]:
+    others = [stack for stack in stacks if stack.role is not Role.ERROR and _own(stack)]
+    return [
+        {"id": number, **_location(_own(stack)[0], checkout, phrases.title(finding, stack))}
+        for number, stack in enumerate(others, 1)
+    ]
+
+
+def _stack(finding: Finding, stack: Stack, number: int, checkout: Checkout) -> _Node:
+    frames = [
+        {"location": _location(frame, checkout, phrases.position(frame))}
+        | ({"module": printable(frame.module)} if frame.module else {})
+        for frame in stack.frames[:_MOST_FRAMES]
+    ]
+    # The schema wants no two stacks alike, and those of idle threads are.
+    return {"message": _message(phrases.title(finding, stack)), "frames": frames, "properties": {"number": number}}
+
+
+def _code_flow(finding: Finding, stack: Stack, checkout: Checkout) -> _Node:
+    """GitHub ignores `stacks` and draws these, outermost call first."""
+    steps = [{"location": _location(frame, checkout, phrases.position(frame))} for frame in reversed(_own(stack))]
+    return {"message": _message(phrases.title(finding, stack)), "threadFlows": [{"locations": steps}]} if steps else {}
