@@ -1,0 +1,39 @@
+"""One crash is often told several times: by glibc, then by faulthandler, then by a debugger."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pytest_sanitize.model import Finding, Role, Stack
+from pytest_sanitize.parse.leaks import DETECTED
+from pytest_sanitize.parse.reader import SIGNAL_KINDS, error_first
+
+_ABORTING = ("glibc", "cxx", "rust")
+
+
+def join(first: Finding, second: Finding) -> Finding | None:
+    """One finding, if `second` only tells more of the crash that `first` announced just before it."""
+    raw = f"{first.raw}\n{second.raw}"
+    if first.tool == second.tool == "lsan" and first.message == DETECTED:
+        return replace(second, raw=raw)
+    if first.tool == second.tool == "glog" and first.kind == second.kind and first.message == second.message:
+        # Ray prints each crash to standard error and again to its log. The message holds the time.
+        return max(first, second, key=lambda finding: len(finding.stacks[0].frames)) if "time=" in first.raw else None
+    aborts = first.tool in _ABORTING or first.kind == "check-failed"
+    if aborts and second.kind == "abort":
+        return replace(first, stacks=_stacks(first, second), raw=raw)
+    if first.kind == second.kind and first.kind in SIGNAL_KINDS and first.tool != second.tool:
+        if first.tool == "faulthandler" and any(frame.line for frame in second.stacks[0].frames):
+            first, second = second, first
+        return replace(first, stacks=_stacks(first, second), raw=raw)
+    return None
+
+
+def _stacks(first: Finding, second: Finding) -> tuple[Stack, ...]:
+    known, told = first.stacks[0], second.stacks[0]
+    others = (*first.stacks[1:], *second.stacks[1:])
+    if second.tool == "faulthandler":
+        return error_first(stack for stack in (known, replace(told, role=Role.PYTHON), *others) if stack.frames)
+    if len(known.frames) <= 1:  # At most the place that the message named.
+        return (replace(told, frames=known.frames + told.frames), *others)
+    return (known, *others)

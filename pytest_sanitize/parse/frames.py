@@ -1,0 +1,117 @@
+"""The frames that sanitizers print, and the `function file:line` text that other formats share with them."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+
+from pytest_sanitize.model import Frame
+
+_NUMBERED = re.compile(
+    r"#(\d{1,4}):?\s+(?:0x[0-9a-fA-F]+(?:\s+in\b)?|(?=[^\s\d]))"
+    r"|^\s*(\d{1,4})\.?\s+(?:0x[0-9a-fA-F]+(?:\s+in\b|(?=\s+\())|(?=\S.*\+0x[0-9a-f]+\)$))"  # Markdown ate the #.
+)
+_BUILD_ID = re.compile(r" \(BuildId: ?[0-9a-f]*\)?$")
+_OFFSET = re.compile(r"\+0x([0-9a-fA-F]{1,16})\)$")
+_ARCHITECTURE = re.compile(r":(?:x86_64h?|arm64e?|i386|armv7\w?)$")
+_OLD_MACOS = re.compile(r" \(in ([^()]{1,200})\)(?: \+ \d+| \((\S+)\))?$")
+_LINE = re.compile(r"(?::(\d{1,9})(?::(\d{1,9}))?|\((\d{1,9})(?:,(\d{1,9}))?\)|:\?)$")
+_PATH_START = re.compile(r"(?:^| )(?=/[^ ]|[A-Za-z]:[\\/]|\.\.?[\\/]|\\\\)")
+_AFTER_ARGUMENTS = re.compile(r"\)(?: const| volatile| &&?| \[clone [\w.]+\])* (?=[^()]+$)")
+_FILE_NAME = re.compile(r"[^\s()<>]*[\w+]\.[A-Za-z][\w+]{0,7}$")
+_UNKNOWN = ("", "<null>", "??", "???", "<unknown>", "(unknown)", "(<unknown module>)")
+_DIGITS = re.compile(r"\d*(?::\d+)?")
+_SHORTEST_WRAPPED = 60
+
+
+def known(text: str | None) -> str | None:
+    return None if text is None or text.strip() in _UNKNOWN else text.strip()
+
+
+@lru_cache(maxsize=1024)
+def numbered_frame(text: str) -> tuple[int, Frame] | None:
+    """`#3 0x4f2a in function file.c:12:5 (module+0x2a)`, of which any part may be missing."""
+    start = _NUMBERED.search(text)
+    if not start:
+        return None
+    frame = describe(text[start.end() :])
+    if "0x" not in start[0] and not (frame.module or frame.line or "<null>" in text):
+        return None
+    return int(start[1] or start[2]), frame
+
+
+def describe(text: str) -> Frame:
+    text = _BUILD_ID.sub("", text.strip()).removesuffix("(<unknown module>)")
+    module = offset = None
+    if end := _OFFSET.search(text):
+        opening = _opening_bracket(text)
+        module, offset = _ARCHITECTURE.sub("", text[opening + 1 : end.start()]), int(end[1], 16)
+        text = text[: max(opening, 0)]
+    elif end := _OLD_MACOS.search(text):
+        module, text = end[1], f"{text[: end.start()]} {end[2] or ''}"
+    elif (cut := text.rfind(" (")) >= 0 and ")" not in text[cut:]:
+        text = text[:cut]
+    function, file, line, column = _split_function(text.strip())
+    return Frame(known(function), file, line, known(module), column, offset)
+
+
+def position(text: str) -> tuple[str | None, int | None, int | None]:
+    """`file:line:column`. A line without a file is nothing."""
+    end = _LINE.search(text)
+    file = known(text[: end.start()] if end else text)
+    if not end or not file:
+        return file, None, None
+    return file, int(end[1] or end[3] or 0) or None, int(end[2] or end[4] or 0) or None
+
+
+def path_start(text: str) -> int:
+    """Where the path at the end of `text` begins. It may hold spaces, and follow any other output."""
+    last = text.rfind(" ") + 1
+    starts = [start.end() for start in _PATH_START.finditer(text)]
+    if starts and not re.search(r"::|: |\.\w+ |\] |\.\.\. ", text[starts[-1] :]):
+        return starts[-1]
+    # pytest's progress dots, glued to an absolute path.
+    glued = re.match(r"(?:\.{3,}|[.sFxXE]*[sFxXE]\.+|\.+[sFxXE][.sFxXE]*)(?=/)", text[last:])
+    return last + (glued.end() if glued else 0)
+
+
+def unwrap(first: str, second: str) -> str | None:
+    """A frame that a terminal or a mail program broke in two, if `second` is the rest of `first`."""
+    before, rest = numbered_frame(first), second.strip()
+    if not before or not rest or len(first) + len(rest) > 4096:
+        return None
+    if before[1].line or before[1].module:
+        wrapped = before[1].module is None and len(first) >= _SHORTEST_WRAPPED and _DIGITS.fullmatch(second)
+        return first + rest if wrapped else None
+    in_path = _PATH_START.search(first) or first.count("(") > first.count(")")
+    new_word = not in_path and (first.endswith((")", " in", " const")) or re.match(r"\(|\S*[/\\]|\S+:\d+", rest))
+    joined = f"{first} {rest}" if new_word else first + rest
+    after = numbered_frame(joined)
+    if after and (after[1].line or after[1].module or min(len(first), len(second)) >= _SHORTEST_WRAPPED):
+        return joined
+    return None
+
+
+def _opening_bracket(text: str) -> int:
+    depth = 0
+    for index in range(len(text) - 1, -1, -1):
+        depth += (text[index] == ")") - (text[index] == "(")
+        if depth == 0:
+            return index
+    return text.rfind("(")
+
+
+def _split_function(text: str) -> tuple[str, str | None, int | None, int | None]:
+    if start := _PATH_START.search(text):
+        function, place = text[: start.start()], text[start.end() :]
+    elif (arguments := _AFTER_ARGUMENTS.search(text)) and _LINE.search(text):
+        function, place = text[: arguments.end()], text[arguments.end() :]
+    else:
+        function, _, place = text.rpartition(" ")
+        is_place = _LINE.search(place) and not place.endswith(")")
+        if not (is_place or place in _UNKNOWN or (function and _FILE_NAME.fullmatch(place[-300:]))):
+            return text, None, None, None
+    file, line, column = position(place)
+    if line is None and file and not _FILE_NAME.search(file[-40:]):
+        file = None  # Cut short.
+    return function, file, line, column

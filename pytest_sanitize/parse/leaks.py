@@ -1,0 +1,39 @@
+"""LeakSanitizer's reports: a finding for each stack that it lists."""
+
+from __future__ import annotations
+
+import re
+
+from pytest_sanitize.model import Finding
+from pytest_sanitize.parse.sanitizer import SanitizerReader
+
+DETECTED = "detected memory leaks"
+
+
+def amount(size: int, blocks: int) -> str:
+    return f"{size} bytes in {blocks} blocks"
+
+
+class LeakReader(SanitizerReader):
+    cues = (" leak of ", "Sanitizer")
+    headline = re.compile(
+        r"(?P<how>Direct|Indirect) leak of (?P<size>\d{1,20}) byte\(s\) in (?P<blocks>\d{1,20}) object"
+        rf"|(?:==\d+== ?)?ERROR: LeakSanitizer: {DETECTED}"
+        r"|SUMMARY: \w{4,9}Sanitizer: (?P<total>\d{1,20}) byte\(s\) leaked in (?P<count>\d{1,20}) allocation"
+    )
+
+    def __init__(self, headline: re.Match[str]) -> None:
+        super().__init__(headline)
+        self._message = DETECTED
+        if headline["how"]:
+            how = "definitely" if headline["how"] == "Direct" else "indirectly"
+            self._message = f"{amount(int(headline['size']), int(headline['blocks']))} {how} lost"
+        elif headline["total"]:
+            self._message = f"{amount(int(headline['total']), int(headline['count']))} lost"
+            self.done = True
+
+    def ends_with(self, summary: re.Match[str]) -> bool:
+        return " leaked in " in summary["rest"]
+
+    def finding(self) -> Finding:
+        return self.build("lsan", "memory-leak", self._message, self.python_stacks())

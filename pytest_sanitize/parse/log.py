@@ -1,0 +1,42 @@
+"""Text to findings, in every format that we know."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from pytest_sanitize.model import Finding
+from pytest_sanitize.parse.faulthandler import FaulthandlerReader
+from pytest_sanitize.parse.leaks import LeakReader
+from pytest_sanitize.parse.libc import AssertReader, HeapReader, TerminateReader
+from pytest_sanitize.parse.memory import MemoryReader
+from pytest_sanitize.parse.reader import Reader
+from pytest_sanitize.parse.scanner import Scanner
+from pytest_sanitize.parse.startup import startup_hint
+from pytest_sanitize.parse.ubsan import UbsanReader
+from pytest_sanitize.parse.valgrind_xml import ValgrindXmlReader
+
+__all__ = ["parse_chunks", "parse_text", "startup_hint"]
+
+# A line that is a headline in two formats goes to the earlier one.
+FORMATS: tuple[type[Reader], ...] = (
+    ValgrindXmlReader,
+    LeakReader,
+    MemoryReader,
+    UbsanReader,
+    FaulthandlerReader,
+    TerminateReader,
+    AssertReader,
+    HeapReader,
+)
+
+
+def parse_chunks(chunks: Iterable[str]) -> Iterator[Finding]:
+    """The findings in a stream with `\\n` line ends, in order: neither resolved nor grouped."""
+    scanner = Scanner(FORMATS)
+    for chunk in chunks:
+        yield from scanner.feed(chunk)
+    yield from scanner.finish()
+
+
+def parse_text(text: str) -> list[Finding]:
+    return list(parse_chunks([text.replace("\r\n", "\n").replace("\r", "\n")]))

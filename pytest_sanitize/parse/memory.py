@@ -1,0 +1,169 @@
+"""Reports of AddressSanitizer, ThreadSanitizer and MemorySanitizer, and any sanitizer's report of a signal."""
+
+from __future__ import annotations
+
+import re
+
+from pytest_sanitize.model import Finding, Role
+from pytest_sanitize.parse.reader import kebab, signal_kind
+from pytest_sanitize.parse.sanitizer import NAME, TOOLS, SanitizerReader
+
+# Headlines that are sentences. The names are those of the SUMMARY line, which a cut report lacks.
+_SENTENCES = {
+    "attempting double-free": "double-free",
+    "attempting free on address": "bad-free",
+    "attempting to call malloc_usable_size": "bad-malloc-usable-size",
+    "attempting to call __sanitizer_get_allocated_size": "bad-sanitizer-get-allocated-size",
+    "requested allocation size": "allocation-size-too-big",
+    "allocator is out of memory": "out-of-memory",
+    "out of memory": "out-of-memory",
+    "specified RSS limit exceeded": "rss-limit-exceeded",
+    "calloc parameters overflow": "calloc-overflow",
+    "reallocarray parameters overflow": "reallocarray-overflow",
+    "pvalloc parameters overflow": "pvalloc-overflow",
+    "invalid allocation alignment": "invalid-allocation-alignment",
+    "invalid alignment requested in aligned_alloc": "invalid-aligned-alloc-alignment",
+    "invalid alignment requested in posix_memalign": "invalid-posix-memalign-alignment",
+    "bad parameters to __sanitizer_annotate": "bad-sanitizer-annotate-contiguous-container",
+    "access-violation": "segv",
+    "int-divide-by-zero": "fpe",
+    "illegal-instruction": "ill",
+    "crashed on unknown address": "segv",
+    "data race on vptr": "data-race",
+    "data race": "data-race",
+    "race on": "data-race",
+    "Swift access race": "swift-access-race",
+    "thread leak": "thread-leak",
+    "destroy of a locked mutex": "destroy-of-a-locked-mutex",
+    "double lock of a mutex": "double-lock-of-a-mutex",
+    "use of an invalid mutex": "use-of-an-invalid-mutex",
+    "unlock of an unlocked mutex": "unlock-of-an-unlocked-mutex",
+    "read lock of a write locked mutex": "read-lock-of-a-write-locked-mutex",
+    "read unlock of a write locked mutex": "read-unlock-of-a-write-locked-mutex",
+    "signal-unsafe call inside of a signal": "signal-unsafe-call-inside-of-a-signal",
+    "signal handler spoils errno": "signal-handler-spoils-errno",
+    "mutex held in the wrong context": "mutex-held-in-the-wrong-context",
+}
+_KIND = (
+    rf"(?:{'|'.join(_SENTENCES)}|SEGV|ABRT|FPE|BUS|ILL|TRAP|(?!undefined-b)[a-z_]{{2,20}}(?:-[a-z_]{{1,40}}){{1,6}})"
+)
+_ACCESS = re.compile(r"\b((?:READ|WRITE) of size \d+) at (0x[0-9a-f]+)")
+_RACING = re.compile(
+    r"((?:Previous )?(?:[Aa]tomic )?(?:[Rr]ead|[Ww]rite)) of size (\d+) at \w+ by (main thread|thread T\d+)"
+)
+_SIGNAL_ACCESS = re.compile(r"The signal is caused by an? (READ|WRITE|UNKNOWN) memory access")
+_REGION = re.compile(
+    r"is located (\d+) bytes? (inside of|to the right of|to the left of|after|before) "
+    r"(?:(\d+)-byte region|global variable '([^']{1,200})')"
+)
+_VARIABLE = re.compile(
+    r"\[(\d{1,12}), (\d{1,12})\) '([^']{0,200})'.{0,40}<== Memory access at offset \d+ ([a-z ]+) this"
+)
+_TYPE_SIZE = re.compile(r"size of the ((?:de)?allocated) type: +(\d+) bytes")
+_RACE_PLACE = re.compile(r"Location is (?:(global '(?!<null>|\?\?)[^']{1,200}')|heap block of size (\d+))")
+_CYCLE = re.compile(r"Cycle in lock order graph: (.*)")
+_ORIGIN = re.compile(r"Uninitialized value was (created by .*)")
+_SIDES = {"inside of": "inside", "to the right of": "after", "to the left of": "before"}
+_NOISE = re.compile(r" \((?:pc|pid=)[^)]*\)?| at pc .*| in thread T.*| \(thread T\d+\)| on (?:address )?0x\w+|:$")
+
+
+def _kind(words: str) -> str:
+    return _SENTENCES.get(words) or signal_kind(words) or kebab(words)
+
+
+def _bytes(count: str) -> str:
+    return f"{count} byte{'' if count == '1' else 's'}"
+
+
+class MemoryReader(SanitizerReader):
+    cues = ("Sanitizer",)
+    headline = re.compile(
+        rf"(?:==\d+== ?)?(?:(?:ERROR|WARNING|(?P<summary>SUMMARY)): )?{NAME}:? (?P<what>(?P<kind>{_KIND})(?![\w-]).*)"
+    )
+
+    def __init__(self, headline: re.Match[str]) -> None:
+        super().__init__(headline)
+        self._tool = TOOLS[headline["name"]]
+        self._kind = _kind(headline["kind"])
+        self._what = headline["what"]
+        self._accesses: list[str] = []
+        self._place = ""
+        self._headless = bool(headline["summary"])
+        # Prose and command lines name sanitizers too: "AddressSanitizer use-after-free in parser".
+        self._mention = headline.start() == headline.start("name") and " 0x" not in self._what
+        if self._headless:
+            self.summary, self.patience = self._what, 6
+
+    @property
+    def wants_earlier_lines(self) -> bool:
+        return self._headless
+
+    def caught_up(self) -> None:
+        self._headless, self._what = False, ""
+
+    def ends_with(self, summary: re.Match[str]) -> bool:
+        words = re.match(_KIND, summary["rest"])
+        if TOOLS[summary["name"]] != self._tool or not words:
+            return False
+        return _kind(words[0]) == self._kind
+
+    def affinity(self, text: str) -> int:
+        access = _ACCESS.search(text)
+        if access and not self._accesses and access[2] in self._what:
+            return 1
+        return super().affinity(text)
+
+    def open_stack(self, role: Role, label: str) -> None:
+        # A lock cycle and a leaked thread have no access; their first titled stack is the one to look at.
+        if self._kind in ("lock-order-inversion", "thread-leak") and not self.stacks[0].frames and not self._headless:
+            self.stacks.clear()
+            role = Role.ERROR
+        super().open_stack(role, label)
+
+    def detail(self, text: str) -> bool:
+        if match := _ACCESS.search(text):
+            self._accesses = self._accesses or [match[1]]
+        elif match := _RACING.search(text):
+            self._accesses = [*self._accesses[:1], f"{match[1].lower()} of size {match[2]} by {match[3]}"]
+            if not match[1].startswith("Previous"):
+                self.stacks[0].label = match[3]
+        elif match := _SIGNAL_ACCESS.search(text):
+            self._accesses = [] if match[1] == "UNKNOWN" else [match[1]]
+        elif match := _REGION.search(text):
+            freed = "freed " if self._kind in ("heap-use-after-free", "double-free") else ""
+            region = f"a {freed}{match[3]}-byte region" if match[3] else f"the global '{match[4]}'"
+            self._place = self._place or f"{_bytes(match[1])} {_SIDES.get(match[2], match[2])} {region}"
+        elif match := _VARIABLE.search(text):
+            side = "inside" if "inside" in match[4] else "before" if "underflows" in match[4] else "past the end of"
+            name = f" '{match[3]}'" if match[3] else ""
+            if not self._place or side == "past the end of":
+                self._place = f"{side} the {int(match[2]) - int(match[1])}-byte stack variable{name}"
+        elif match := _TYPE_SIZE.search(text):
+            self._accesses = [*self._accesses[:1], f"{match[1]} as {_bytes(match[2])}"]
+        elif match := _RACE_PLACE.search(text):
+            self._place = f"in the {match[1]}" if match[1] else f"in a {match[2]}-byte heap block"
+        elif match := _CYCLE.search(text):
+            self._place = "cycle " + re.sub(r" \(0x\w+\)", "", match[1])
+        elif match := _ORIGIN.search(text):
+            self._place = f"the value was {match[1]}"
+        return bool(match)
+
+    def finding(self) -> Finding | None:
+        if self._mention and not self.stacks[0].frames:
+            return None
+        if self.summary:
+            self.use_summary_place(re.sub(rf"^{_KIND}(?: \([a-z][^)+]*\))*", "", self.summary))
+        return self.build(self._tool, self._kind, self._message(), self.python_stacks())
+
+    def _message(self) -> str:
+        if address := re.search(r"on (?:unknown )?address (0x[0-9a-f]+)", self._what):
+            if self._kind in ("segv", "bus"):
+                number = int(address[1], 16)
+                near_null = " (a null pointer)" if number == 0 else " (near null)" if number < 4096 else ""
+                return f"{self._accesses[0] if self._accesses else 'access'} at address {number:#x}{near_null}"
+            if self._kind in ("abort", "fpe", "ill", "trap"):
+                return f"SIG{self._what.partition(' ')[0]}"
+        what = _NOISE.sub("", self._what)
+        told_by_kind = kebab(what) in (self._kind, f"attempting-{self._kind}")
+        parts = self._accesses or ([] if told_by_kind and self._place else [what])
+        return ", ".join(filter(None, [*parts, self._place])) or self._kind.replace("-", " ")

@@ -1,0 +1,139 @@
+"""What the reports of all sanitizers have in common: numbered stacks under titles, then a SUMMARY line."""
+
+from __future__ import annotations
+
+import re
+
+from pytest_sanitize.model import Frame, Role, Stack
+from pytest_sanitize.parse.faulthandler import Dump
+from pytest_sanitize.parse.frames import describe, numbered_frame, unwrap
+from pytest_sanitize.parse.reader import OpenStack, Reader
+
+TOOLS = {
+    "Address": "asan",
+    "HWAddress": "asan",
+    "Leak": "lsan",
+    "Thread": "tsan",
+    "Memory": "msan",
+    "UndefinedBehavior": "ubsan",
+}
+NAME = rf"(?P<name>{'|'.join(TOOLS)})Sanitizer"
+SUMMARY = re.compile(rf"SUMMARY: {NAME}: (?P<rest>\S.*)")
+
+_THREAD = r"(?P<thread>main thread|thread T\d+)"
+_TITLES = tuple(
+    (re.compile(pattern), role)
+    for pattern, role in (
+        (rf"freed by {_THREAD}", Role.FREED),
+        (rf"allocated by {_THREAD}", Role.ALLOCATED),
+        (r"is located in stack of thread T\d+ at offset \d+ in frame", Role.ALLOCATED),
+        (
+            rf"Previous (?:atomic )?(?:read|write|modifying access|read-only access).{{0,80}} by {_THREAD}",
+            Role.PREVIOUS,
+        ),
+        (r"(?P<thread>Thread T\d+) .{0,120}?created by", Role.THREAD),
+        (r"(?P<thread>Mutex M\d+) (?:\(0x\w+\) created at|previously acquired by)", Role.THREAD),
+        (r"(?P<thread>Mutex M\d+) acquired here", Role.PREVIOUS),
+        (
+            r"(?P<thread>As if synchronized via sleep)|Location is file descriptor|Signal \d+ handler invoked",
+            Role.THREAD,
+        ),
+        (r"Uninitialized value was (?P<thread>stored to memory)", Role.THREAD),
+        (
+            r"Uninitialized value was created|Memory was marked as uninitialized|Member fields were destroyed",
+            Role.ORIGIN,
+        ),
+        (r"and previously destroyed at|and:$", Role.PREVIOUS),
+    )
+)
+_ASIDE = re.compile(
+    r"(?i:hint): |<empty stack>|failed to restore the stack|can ?not provide additional info|^\s*={10,}$"
+    r"|This frame has \d+ object|^\s*\[\d+, \d+\) '|longjmp and C\+\+ exceptions|Location is |Cycle in lock order"
+    r"|object passed to delete|(?:size|alignment) of the (?:de)?allocated type|Objects leaked above|^0x\w+ \(\d+ bytes\)"
+    r"|^\s*\[\d\] size=|These globals were registered"
+)
+_SHADOW = re.compile(
+    r"Shadow bytes? |^\s*(?:=>)?0x[0-9a-f]+:(?:[ \[\]][0-9a-f]{2}){8}"
+    r"|^\s*[A-Za-z ]{5,30}: +[0-9a-f]{2}\b"
+)
+_SUMMARY_PLACE = re.compile(r"(?P<place>[^ ].*?)(?: in(?: (?P<function>.*))?)?$")
+
+
+class SanitizerReader(Reader):
+    def __init__(self, headline: re.Match[str]) -> None:
+        super().__init__(headline)
+        self.summary: str | None = None  # What follows the sanitizer's name in the SUMMARY line.
+        self.stack: OpenStack | None = self.begin(Role.ERROR)
+        self._number = -1  # Of the last frame in `stack`.
+        self._frame_text: str | None = None  # The last line, if it was a frame.
+        self._dump = Dump()
+
+    def detail(self, text: str) -> bool:
+        """Read a line that only this sanitizer prints."""
+        return False
+
+    def ends_with(self, summary: re.Match[str]) -> bool:
+        raise NotImplementedError
+
+    def claims(self, text: str) -> bool:
+        summary = SUMMARY.search(text)
+        return bool(summary and self.summary is None and self.ends_with(summary))
+
+    def affinity(self, text: str) -> int:
+        numbered = numbered_frame(text)
+        if not numbered or self.summary is not None or not self.stack or numbered[0] != self._number + 1:
+            return 0
+        return 2 if any(frame.module == numbered[1].module for frame in self.stack.frames) else 1
+
+    def take(self, text: str) -> bool:
+        if self.summary is not None and not self.wants_earlier_lines:
+            return self._take_epilogue(text)
+        previous, self._frame_text = self._frame_text, None
+        if numbered := numbered_frame(text):
+            return self._take_frame(text, *numbered)
+        if summary := SUMMARY.search(text):
+            self.summary, self.patience = summary["rest"], 6
+            return True
+        is_detail = self.detail(text)
+        for title, role in _TITLES:
+            if match := title.search(text):
+                self.open_stack(role, match.groupdict().get("thread") or "")
+                return True
+        if is_detail or _ASIDE.search(text):
+            return True
+        if previous and self.stack and self.stack.frames and (joined := unwrap(previous, text)):
+            self._frame_text = joined
+            if numbered := numbered_frame(joined):
+                self.stack.frames[-1] = numbered[1]
+            return True
+        return False
+
+    def open_stack(self, role: Role, label: str) -> None:
+        self.stack, self._number = self.begin(role, label[:1].lower() + label[1:]), -1
+
+    def python_stacks(self) -> list[Stack]:
+        return [stack for stack in self._dump.stacks() if stack.frames]
+
+    def use_summary_place(self, place: str) -> None:
+        """Where the error stack is missing, the SUMMARY line still names one frame of it."""
+        parts = _SUMMARY_PLACE.match(place.strip())
+        if self.stacks[0].frames or not parts:
+            return
+        frame = describe(f"{parts['function'] or '??'} {parts['place']}")
+        if frame.line or frame.module:
+            self.stacks[0].add(frame)
+
+    def _take_frame(self, text: str, number: int, frame: Frame) -> bool:
+        if self.stack and number < self._number + (number == 0):
+            self.stack = None  # A stack with no title is another process's.
+        if not self.stack:
+            return False
+        self.stack.add(frame)
+        self._number, self._frame_text = number, text
+        return True
+
+    def _take_epilogue(self, text: str) -> bool:
+        if text.endswith("ABORTING"):
+            self.patience = 3
+            return True
+        return self._dump.take(text) or bool(_SHADOW.search(text) or "HINT: " in text)

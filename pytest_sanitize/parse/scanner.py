@@ -1,0 +1,243 @@
+"""Finds the reports in a stream of text, and hands each line to the one that it belongs to."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from pytest_sanitize.model import Finding
+from pytest_sanitize.parse import echoes
+from pytest_sanitize.parse.lines import LONGEST_LINE, Line, clean, learn_prefix, shorten, split_prefixes
+from pytest_sanitize.parse.reader import Reader
+
+LONGEST_RAW = 64 * 1024
+_MOST_OPEN = 32
+_MOST_WAITING = 256
+_LONGEST_PENDING = 1 << 20
+_LINES_BEFORE_CUE = 8
+_EARLIER_LINES = 120
+_ECHO_DISTANCE = 12
+_UNIQ_COUNT = re.compile(r" {1,6}(\d{1,6}) ")
+# A report inside a JSON string, a Python repr or a syslog record.
+_FOLDED = re.compile(r"(?:\\n|#012)(?:\s*#\d+ |\\n|#012|\\t|#011|==\d+==|  File |  what\(\))")
+_FOLD = re.compile(r"(?:\\r)?\\n|#012")
+
+
+@dataclass(eq=False)
+class _Report:
+    reader: Reader
+    channel: tuple[str, ...]
+    first: int  # Line numbers.
+    last: int
+    raw: list[str]
+    count: int = 1
+    size: int = 0
+    blank: bool = False
+    prefix: list[re.Pattern[str] | None] = field(default_factory=list)  # Learned when first needed.
+
+    def own_text(self, line: Line) -> str:
+        # A prefix that the headline did not have is no prefix: Rust numbers frames as CTest numbers tests.
+        depth = len(self.channel)
+        text = line.texts[depth] if len(line.texts) > depth and not line.channel[depth].startswith("==") else line.text
+        lead = self.reader.lead.strip()
+        if lead and (text.lstrip()[:1] == lead[0] or lead[0].isdigit()):
+            self.prefix = self.prefix or [learn_prefix(lead)]
+            if self.prefix[0] and (prefix := self.prefix[0].match(text)):
+                return text[prefix.end() :]
+        return text
+
+    def keep(self, text: str) -> None:
+        self.size += len(text) + 1
+        if self.size <= LONGEST_RAW:
+            self.raw += ["", text] if self.blank else [text]
+        self.blank = False
+
+
+class Scanner:
+    """Memory is bounded, and text far from any cue is never split into lines."""
+
+    def __init__(self, formats: Sequence[type[Reader]]) -> None:
+        self._formats = formats
+        self._gates: dict[str, list[re.Pattern[str]]] = {}
+        for reader in formats:
+            for cue in reader.cues:
+                self._gates.setdefault(cue, []).append(reader.gate or reader.headline)
+        self._any_cue = re.compile("|".join(map(re.escape, self._gates)))
+        self._open: list[_Report] = []
+        self._waiting: deque[_Report] = deque()  # In order of their headlines.
+        self._held: tuple[_Report, Finding] | None = None  # Until we know that no echo follows.
+        self._ready: list[Finding] = []
+        self._number = 0
+        self._pending = ""  # The last line, until it is whole.
+        self._skipped = ""  # The text above the current line that no report has seen.
+        self._strays: deque[str] = deque(maxlen=_EARLIER_LINES)
+
+    def feed(self, text: str) -> Iterator[Finding]:
+        """`text` has `\\n` line ends, and may end anywhere."""
+        text = self._pending + text
+        end = text.rfind("\n") + 1
+        if len(text) - end > _LONGEST_PENDING:
+            text, self._pending = text + "\n", text[-256:]
+        else:
+            text, self._pending = text[:end], text[end:]
+        yield from self._scan(text)
+
+    def finish(self) -> Iterator[Finding]:
+        yield from self.feed("\n")
+        self._open.clear()
+        self._release()
+        yield from self._drain()
+        if self._held:
+            yield self._held[1]
+            self._held = None
+
+    def _scan(self, text: str) -> Iterator[Finding]:
+        hits = dict.fromkeys(self._gates, -1)
+        position = due = 0
+        while position < len(text):
+            if position >= due and not self._open:
+                position, due = self._skip(text, position, hits)
+                if position >= len(text):
+                    break
+            end = text.index("\n", position)
+            self._line(text[position:end])
+            position = end + 1
+            if self._ready:
+                yield from self._drain()
+
+    def _skip(self, text: str, position: int, hits: dict[str, int]) -> tuple[int, int]:
+        """Pass over what cannot be a report. Gives where to read from, and the end of the line with the cue."""
+        for cue, hit in hits.items():
+            if hit < position:
+                hits[cue] = self._find(text, cue, position)
+        hit = min(hits.values())
+        start = text.rfind("\n", position, hit) + 1 or position
+        start = min(start, hit)
+        for _ in range(_LINES_BEFORE_CUE):
+            if start > position:
+                start = text.rfind("\n", position, start - 1) + 1 or position
+        if start > position:
+            self._number += text.count("\n", position, start)
+            self._skipped = text[max(position, start - 16 * 1024) : start]
+            self._strays.clear()
+        return start, hit + 1
+
+    def _find(self, text: str, cue: str, position: int) -> int:
+        while (hit := text.find(cue, position)) >= 0:
+            start, end = text.rfind("\n", 0, hit) + 1, text.index("\n", hit)
+            line = clean(shorten(text[start:end], hit - start))
+            if any(gate.search(line) for gate in self._gates[cue]):
+                return hit
+            position = min(end, hit + LONGEST_LINE // 4)
+        return len(text)
+
+    def _line(self, original: str) -> None:
+        if ("\\n" in original or "#012" in original) and _FOLDED.search(original):
+            for piece in _FOLD.split(original):
+                self._line(piece.replace("\\t", "\t").replace("#011", "\t").replace('\\"', '"'))
+            return
+        if len(original) > LONGEST_LINE:
+            cue = self._any_cue.search(original)
+            original = shorten(original, cue.start() if cue else 0)
+        self._number += 1
+        original = clean(original)
+        line = split_prefixes(original)
+        reports = self._candidates(line)
+        if not line.text.strip():
+            for report in reports[:1]:
+                report.blank = True
+                report.reader.blank_line()
+        elif not self._starts(line, original, reports) and not self._continues(line, original, reports):
+            self._strays.append(original)
+        still_open = [
+            each for each in self._open if not each.reader.done and self._number - each.last <= each.reader.patience
+        ]
+        if len(still_open) < len(self._open) or len(self._waiting) > len(self._open):
+            self._open = still_open
+            self._release()
+
+    def _candidates(self, line: Line) -> list[_Report]:
+        """The reports that the line may belong to, the likeliest first."""
+        exact = [report for report in self._open if report.channel == line.channel]
+        # A sanitizer puts its process id on the headline only, and a logger its prefix on the first line only.
+        reports = exact + [
+            report
+            for report in self._open
+            if report.channel != line.channel
+            and all(ours == theirs for ours, theirs in zip(report.channel, line.channel, strict=False))
+        ]
+        if len(reports) > 1:
+            reports.sort(key=lambda report: self._rank(report, line))
+        return reports
+
+    def _rank(self, report: _Report, line: Line) -> tuple[int, bool, int]:
+        affinity = report.reader.affinity(line.text)
+        return -affinity, bool(line.channel) and report.channel != line.channel, -report.last
+
+    def _starts(self, line: Line, original: str, reports: list[_Report]) -> bool:
+        for kind in self._formats:
+            if (kind.gate or any(cue in line.text for cue in kind.cues)) and (match := kind.headline.search(line.text)):
+                break
+        else:
+            return False
+        for report in reports:
+            if report.reader.claims(text := report.own_text(line)):
+                return self._give(report, text, original)
+        report = _Report(kind(match), line.channel, self._number, self._number, [])
+        if counted := _UNIQ_COUNT.fullmatch(report.reader.lead):
+            report.count = int(counted[1]) or 1
+        if report.reader.wants_earlier_lines:
+            self._catch_up(report)
+        report.keep(original)
+        self._strays.clear()
+        self._skipped = ""
+        self._open = [each for each in self._open if each.channel != line.channel][-_MOST_OPEN:]
+        self._open.append(report)
+        self._waiting.append(report)
+        return True
+
+    def _catch_up(self, report: _Report) -> None:
+        skipped = [clean(shorten(text)) for text in self._skipped.split("\n")]
+        for original in [*skipped, *self._strays][-_EARLIER_LINES:]:
+            line = split_prefixes(original)
+            if line.channel == report.channel and line.text and report.reader.take(report.own_text(line)):
+                report.keep(original)
+        report.reader.caught_up()
+
+    def _continues(self, line: Line, original: str, reports: list[_Report]) -> bool:
+        return any(self._give(report, report.own_text(line), original) for report in reports)
+
+    def _give(self, report: _Report, text: str, original: str) -> bool:
+        if not text.strip():
+            report.reader.blank_line()
+            return True
+        if not report.reader.take(text):
+            return False
+        report.last = self._number
+        report.keep(original)
+        return True
+
+    def _release(self) -> None:
+        while self._waiting and (self._waiting[0] not in self._open or len(self._waiting) > _MOST_WAITING):
+            report = self._waiting.popleft()
+            if report in self._open:
+                self._open.remove(report)
+            if finding := report.reader.finding():
+                self._hold(report, replace(finding, raw="\n".join(report.raw), count=report.count))
+
+    def _hold(self, report: _Report, finding: Finding) -> None:
+        if self._held:
+            earlier, held = self._held
+            same_writer = all(ours == theirs for ours, theirs in zip(earlier.channel, report.channel, strict=False))
+            near = report.first - earlier.last <= _ECHO_DISTANCE and len(held.raw) < LONGEST_RAW
+            if same_writer and near and (joined := echoes.join(held, finding)):
+                finding = joined
+            else:
+                self._ready.append(held)
+        self._held = report, finding
+
+    def _drain(self) -> list[Finding]:
+        ready, self._ready = self._ready, []
+        return ready

@@ -1,0 +1,98 @@
+"""UndefinedBehaviorSanitizer's reports, which may be a single line."""
+
+from __future__ import annotations
+
+import re
+
+from pytest_sanitize.model import Finding, Frame, Role
+from pytest_sanitize.parse.frames import describe, path_start, position
+from pytest_sanitize.parse.sanitizer import SanitizerReader
+
+UNNAMED = "undefined-behavior"
+# The names of report_error_type=1, by the wording of each message. The first match wins.
+_KINDS = tuple(
+    (re.compile(pattern), kind)
+    for pattern, kind in (
+        (r"^unsigned integer overflow|^negation of .* type '(?:unsigned|u?size_t|uint)", "unsigned-integer-overflow"),
+        (r"^signed integer overflow|^negation of |^division of .* by -1", "signed-integer-overflow"),
+        (r"^division by zero", "integer-divide-by-zero"),
+        (r"^shift exponent", "invalid-shift-exponent"),
+        (r"^left shift of", "invalid-shift-base"),
+        (r"^index .* out of bounds", "out-of-bounds-index"),
+        (r"^applying zero offset to null", "nullptr-with-offset"),
+        (r"^applying non-zero offset \S+ to null", "nullptr-with-nonzero-offset"),
+        (r"^applying non-zero offset .*produced null", "nullptr-after-nonzero-offset"),
+        (r"^pointer index expression|^(?:addition|subtraction) of unsigned offset", "pointer-overflow"),
+        (r"^null pointer passed as argument", "invalid-null-argument"),
+        (r"^null pointer returned from", "invalid-null-return"),
+        (r"null pointer of type|null pointer$", "null-pointer-use"),
+        (r"^assumption of \d+ byte alignment", "alignment-assumption"),
+        (r"misaligned address", "misaligned-pointer-use"),
+        (r"with insufficient space", "insufficient-object-size"),
+        (r"not a valid value for type '(?:const )?(?:bool|_Bool|BOOL)'", "invalid-bool-load"),
+        (r"not a valid value for type", "invalid-enum-load"),
+        (r"outside the range of representable values", "float-cast-overflow"),
+        (r"through pointer to incorrect function type", "function-type-mismatch"),
+        (r"does not point to an object of type", "dynamic-type-mismatch"),
+        (r"^variable length array bound", "non-positive-vla-index"),
+        (r"reached an unreachable program point|reached a __builtin_unreachable", "unreachable-call"),
+        (r"reached the end of a value-returning function", "missing-return"),
+        (r"^passing zero to|^assumption is violated", "invalid-builtin-use"),
+        (r"^invalid ObjC cast", "invalid-objc-cast"),
+        (r"^control flow integrity check", "cfi-bad-type"),
+    )
+)
+_CONVERSION = re.compile(r"\((\d{1,4})-bit, (\w+)\) to type .{0,300}\((\d{1,4})-bit, (\w+)\)")
+_NOTE = re.compile(r"\bnote: |<memory cannot be printed>|^(?: +[0-9a-f]{2}){8}|^\s*\^~*$|^\s*(?:invalid )?vptr")
+
+
+def kind_of(message: str) -> str:
+    if message.startswith("implicit conversion") and (types := _CONVERSION.search(message)):
+        if int(types[3]) >= int(types[1]):
+            return "implicit-integer-sign-change"
+        signed = "unsigned" if types[2] == types[4] == "unsigned" else "signed"
+        return f"implicit-{signed}-integer-truncation"
+    return next((kind for pattern, kind in _KINDS if pattern.search(message)), UNNAMED)
+
+
+class UbsanReader(SanitizerReader):
+    cues = (" error: ", "Sanitizer")
+    # Go also says "runtime error", but after no position.
+    headline = re.compile(
+        r"(?:(?<=[\d)])|(?<=<unknown>)): runtime error: (?P<message>.+)"
+        rf"|SUMMARY: (?:UndefinedBehavior|Address|Thread|Memory)Sanitizer: {UNNAMED} (?P<place>.*)"
+    )
+    patience = 12
+
+    def __init__(self, headline: re.Match[str]) -> None:
+        super().__init__(headline)
+        self._message = headline["message"] or "undefined behaviour"
+        self._stated = Frame()
+        if not headline["message"]:
+            self.summary = f"{UNNAMED} {headline['place']}"
+        elif self.lead.endswith(")") and "+0x" in self.lead:
+            self._stated = describe(self.lead[self.lead.rfind(" (") + 1 :])
+        else:
+            start = path_start(self.lead)
+            file, line, column = position(self.lead[start:])
+            self._stated = Frame(file=file, line=line, column=column) if line else Frame()
+            self.lead = self.lead[:start]
+
+    def ends_with(self, summary: re.Match[str]) -> bool:
+        if summary["name"] != "UndefinedBehavior" and not summary["rest"].startswith(UNNAMED):
+            return False
+        return not summary["rest"][:3].isupper()  # SEGV and its kin end another report.
+
+    def detail(self, text: str) -> bool:
+        return bool(_NOTE.search(text))
+
+    def finding(self) -> Finding | None:
+        named, _, place = (self.summary or UNNAMED).partition(" ")
+        kind = kind_of(self._message) if named == UNNAMED else named
+        if self._stated.line or (self._stated.module and not self.stacks[0].frames):
+            self.stacks[0].frames.insert(0, self._stated)
+        elif kind == UNNAMED and not self.summary:
+            return None
+        self.use_summary_place(place)
+        self.stacks = [stack for stack in self.stacks if stack.role is Role.ERROR]
+        return self.build("ubsan", kind, self._message, self.python_stacks())

@@ -1,0 +1,122 @@
+"""Valgrind's XML, read an element at a time: the file may be growing, or cut short by exec or SIGKILL."""
+
+from __future__ import annotations
+
+import re
+from xml.etree import ElementTree
+
+from pytest_sanitize.model import Finding, Frame, Role, Stack
+from pytest_sanitize.parse import valgrind_words
+from pytest_sanitize.parse.frames import known
+from pytest_sanitize.parse.reader import LONGEST_MESSAGE, MOST_FRAMES, Reader, error_first, kebab, signal_kind
+
+_TAG = re.compile(r"<(/?)(error|fatal_signal)>")
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]|&(?!(?:amp|lt|gt|quot|apos);)")
+_LONGEST_ELEMENT = 4 << 20
+
+
+def parse_fragments(text: str) -> list[Finding]:
+    """A finding for each whole `<error>` and `<fatal_signal>` element in any piece of a file."""
+    findings = []
+    start = None
+    for tag in _TAG.finditer(text):
+        if not tag[1]:
+            start = tag.start()
+        elif start is not None:
+            if finding := _read_element(text[start : tag.end()]):
+                findings.append(finding)
+            start = None
+    return findings
+
+
+def _read_element(text: str) -> Finding | None:
+    try:
+        # A fragment has no DOCTYPE, so it can define no entities.
+        element = ElementTree.fromstring(_NOT_XML.sub("?", text))
+    except ElementTree.ParseError:
+        return None
+    named = _signal(element) if element.tag == "fatal_signal" else _error(element)
+    if named is None:
+        return None
+    kind, message = named
+    stacks: list[Stack] = []
+    raw: list[str] = [message] if element.tag == "fatal_signal" else []
+    role = Role.ERROR
+    for child in element:
+        if child.tag == "stack":
+            frames = tuple(map(_frame, child.findall("frame")[:MOST_FRAMES]))
+            stacks.append(Stack(role, frames))
+            raw += [f"   {'by' if index else 'at'} {_spell(frame)}" for index, frame in enumerate(frames)]
+            role = Role.THREAD
+        elif child.tag in ("what", "xwhat", "auxwhat", "xauxwhat"):
+            sentence = (child.findtext("text") or child.text or "").strip()
+            raw.append(sentence)
+            if "aux" in child.tag and stacks:
+                role = valgrind_words.role_after(sentence) or role
+                message += f", {detail}" if (detail := valgrind_words.detail(sentence)) else ""
+    return Finding("valgrind", kind, message[:LONGEST_MESSAGE], error_first(stacks), "\n".join(raw))
+
+
+def _error(element: ElementTree.Element) -> tuple[str, str] | None:
+    what = element.findtext("what") or element.findtext("xwhat/text") or ""
+    name = element.findtext("kind") or ""
+    if named := valgrind_words.classify(what):
+        return None if named[0] == "memory-leak" and valgrind_words.is_no_leak(named[1]) else named
+    kind = "memory-leak" if name.startswith("Leak_") else kebab(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
+    return (kind, what) if kind and element.find("stack") is not None else None
+
+
+def _signal(element: ElementTree.Element) -> tuple[str, str] | None:
+    name = element.findtext("signame") or ""
+    kind = signal_kind(name)
+    if kind is None:
+        return None
+    event, address = element.findtext("event"), element.findtext("siaddr")
+    return kind, f"{name}: {event} at address {address}" if event and address else name
+
+
+def _frame(element: ElementTree.Element) -> Frame:
+    file, directory, line = element.findtext("file"), element.findtext("dir"), element.findtext("line") or ""
+    if file and directory and not file.startswith("/"):
+        file = f"{directory}/{file}"
+    number = int(line) if re.fullmatch(r"[0-9]{1,9}", line) else 0
+    return Frame(
+        known(element.findtext("fn")), file or None, (file and number) or None, element.findtext("obj") or None
+    )
+
+
+def _spell(frame: Frame) -> str:
+    place = f"{frame.file}:{frame.line}" if frame.line else f"in {frame.module or '???'}"
+    return f"{frame.function or '???'} ({place})"
+
+
+class ValgrindXmlReader(Reader):
+    """The same elements inside a log."""
+
+    cues = ("<error>", "<fatal_signal>")
+    headline = re.compile(r"<(error|fatal_signal)>")
+    patience = 20
+
+    def __init__(self, headline: re.Match[str]) -> None:
+        super().__init__(headline)
+        self._end = f"</{headline[1]}>"
+        self._lines: list[str] = []
+        self._size = 0
+        self.take(headline.string[headline.start() :])
+
+    def claims(self, text: str) -> bool:
+        return text.lstrip().startswith("<") and not self.headline.search(text)
+
+    def take(self, text: str) -> bool:
+        if not text.lstrip().startswith("<"):
+            return False
+        self._lines.append(text)
+        self._size += len(text)
+        self.done = self._end in text or self._size > _LONGEST_ELEMENT
+        return True
+
+    def finding(self) -> Finding | None:
+        text = "\n".join(self._lines)
+        if self._end not in text:  # Cut short: keep the whole frames.
+            text = f"{text.rpartition('</frame>')[0]}</frame></stack>{self._end}"
+        return next(iter(parse_fragments(text)), None)

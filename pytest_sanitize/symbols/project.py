@@ -1,0 +1,29 @@
+"""Where a project's sources and binaries are."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pytest_sanitize.instrument.products import Instrumented
+
+
+@dataclass(frozen=True)
+class SourceTree:
+    root: Path | None  # The user's files, as debug information names them.
+    mirrors: tuple[Path, ...] = ()  # Copies of `root` and build directories, where generated sources lie.
+    site: Path | None = None  # The unpacked wheel.
+
+
+@dataclass(frozen=True)
+class Project:
+    rootdir: Path
+    trees: tuple[SourceTree, ...] = ()
+    binaries: frozenset[Path] = frozenset()
+
+    @classmethod
+    def of(cls, rootdir: Path, instrumented: Instrumented) -> Project:
+        trees = tuple(SourceTree(product.root, product.mirrors, product.site) for product in instrumented.products)
+        return cls(rootdir, trees, frozenset(binary.path for binary in instrumented.binaries))
