@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
     listed = [test for test in found.tests if options.all or options.pattern or test.rate or test.past.episode]
     show([*_test_lines(listed), *_defect_lines(found.defects), _totals(found, options.pattern, path)], sys.stdout)
     if options.report:
-        files.write_reports(_report(found), options.report)
+        files.write_reports(_report(found), options.report, announce=False)
     return 0
 
 

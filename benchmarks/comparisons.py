@@ -1,0 +1,170 @@
+"""Each function is one comparison, and yields its rows."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import replace
+
+from harness import Bench, Command, Row
+from subjects import generated, published
+
+from pytest_sanitize.model import Outcome, Report, Run, TestResult
+from pytest_sanitize.stats.history import History
+
+ASAN = "--sanitize=asan"
+BY_HAND = "the recipe by hand"
+ONE_TEST = "tests/test_00000.py::test_sum[1]"
+
+
+def clean(bench: Bench) -> Iterator[Row]:
+    """a clean suite of quick tests"""
+    tests = bench.size(3000)
+    subject, shows = generated(bench, tests), rf"\b{tests} passed"
+    ours, theirs = bench.medians(subject.pytest(ASAN, shows=shows), subject.by_hand(shows=shows))
+    yield Row(f"{tests:,} clean tests", ours, BY_HAND, theirs, 1.15)
+
+
+def multidict(bench: Bench) -> Iterator[Row]:
+    """the suite of multidict 7.3.0"""
+    requirements = ("objgraph", "psutil", "pytest-codspeed", "pytest-cov")
+    # Its leak tests measure the process's size, which ASan's quarantine inflates on both sides.
+    arguments = ("--no-cov", "--ignore=tests/test_leaks.py", "tests" if bench.scale >= 1 else "tests/test_istr.py")
+    subject = published(bench, "multidict", "7.3.0", requirements, *arguments)
+    shows = r"\b\d{4} passed" if bench.scale >= 1 else r"\b\d+ passed"
+    ours, theirs = bench.medians(subject.pytest(ASAN, shows=shows), subject.by_hand(shows=shows))
+    yield Row(f"multidict 7.3.0, `{arguments[-1]}`", ours, BY_HAND, theirs, 1.15)
+
+
+def one(bench: Bench) -> Iterator[Row]:
+    """one test, with nothing to rebuild"""
+    subject, shows = generated(bench, 2), r"\b1 passed"
+    commands = subject.pytest(ASAN, ONE_TEST, shows=shows), subject.by_hand(ONE_TEST, shows=shows)
+    ours, theirs = bench.medians(*commands, rounds=3 * bench.rounds)
+    yield Row("One test, nothing to rebuild", ours, BY_HAND, theirs, 2)
+
+
+def crashes(bench: Bench) -> Iterator[Row]:
+    """a suite in which some tests crash"""
+    tests, crashing = bench.size(300), bench.size(20)
+    subject = generated(bench, tests, crashing, ("pytest-xdist",))
+    shows = rf"\b{crashing} failed, {tests - crashing} passed"
+    ours, theirs = bench.medians(
+        subject.pytest(ASAN, "--sanitize-reruns=0", shows=shows, status=1),
+        subject.by_hand("-n1", f"--max-worker-restart={tests}", shows=shows, status=1),
+    )
+    yield Row(f"{tests} tests, {crashing} of which crash", ours, "xdist restarting its worker", theirs, 0.2)
+
+
+def repeat(bench: Bench) -> Iterator[Row]:
+    """repeats of one test"""
+    subject, times = generated(bench, 2), bench.size(500)
+    once = subject.by_hand(ONE_TEST, shows=r"\b1 passed")
+    # The runtime is preloaded into pytest alone, since it can crash a shell.
+    words = shlex.join(
+        ["env", *(f"{name}={value}" for name, value in once.variables.items()), *map(str, once.arguments)]
+    )
+    loop = Command(("bash", "-ec", f"for _ in $(seq {times}); do {words}; done"), subject.root, once.shows)
+    (ours,) = bench.medians(subject.pytest(ASAN, f"--sanitize-repeat={times}", ONE_TEST, shows=rf"\b{times:,} runs"))
+    bench.run(once)
+    yield Row(f"{times} repeats of one test", ours, "a shell loop", bench.run(loop), 0.02)
+
+
+def valgrind(bench: Bench) -> Iterator[Row]:
+    """clean tests under Valgrind, with leak checks"""
+    tests = bench.size(50)
+    subject = generated(bench, tests)
+    rival = replace(subject, bin=bench.environment("pytest-valgrind"))
+    log = bench.directory / "valgrind.log"
+    # pytest-valgrind holds CPython's own reports against tests, so only their number is checked.
+    theirs = rival.pytest(
+        *("-p", "no:sanitize", "--valgrind", f"--valgrind-output={log}"),
+        shows=r"\[100%\]",
+        status=None,
+        PYTHONPATH=str(rival.install("-O0 -g", "debug")),
+        PYTHONMALLOC="malloc",
+    )
+    prefix = ("valgrind", "--show-leak-kinds=definite", f"--log-file={log}")
+    times = bench.medians(
+        subject.pytest("--sanitize=valgrind", shows=rf"\b{tests} passed"),
+        replace(theirs, arguments=(*prefix, *theirs.arguments)),
+    )
+    yield Row(f"{tests} tests under Valgrind", times[0], "pytest-valgrind", times[1], 0.5)
+
+
+def leaks(bench: Bench) -> Iterator[Row]:
+    """a clean suite with leak checks"""
+    tests = bench.size(3000)
+    subject, shows = generated(bench, tests), rf"\b{tests} passed"
+    ours, theirs = bench.medians(subject.pytest("--sanitize=asan,lsan", shows=shows), subject.pytest(ASAN, shows=shows))
+    yield Row(f"{tests:,} clean tests under `asan,lsan`", ours, "`asan`", theirs, 1.5)
+
+
+def inert(bench: Bench) -> Iterator[Row]:
+    """pytest without --sanitize"""
+    for tests in (2, bench.size(3000)):
+        subject, shows = generated(bench, tests), rf"\b{tests} passed"
+        site = str(subject.install("-O2", "plain"))
+        commands = [subject.pytest(*off, shows=shows, PYTHONPATH=site) for off in ((), ("-p", "no:sanitize"))]
+        ours, theirs = bench.medians(*commands, rounds=(7 if tests == 2 else 2) * bench.rounds)
+        yield Row(f"{tests:,} tests without `--sanitize`", ours, "`-p no:sanitize`", theirs, 1.03)
+
+
+def many_tests(bench: Bench) -> Iterator[Row]:
+    """time and the controller's memory at ten times the tests"""
+    few = bench.size(5000)
+    small, large = generated(bench, few), generated(bench, 10 * few)
+    shows = rf"\b{10 * few} passed"
+    command = large.pytest(ASAN, shows=shows)
+    ours, theirs = bench.medians(command, small.pytest(ASAN, shows=rf"\b{few} passed"), rounds=1)
+    yield Row(f"{10 * few:,} clean tests", ours, f"{few:,}", theirs, 10)
+    memory = bench.peak_megabytes(command), bench.peak_megabytes(large.by_hand(shows=shows))
+    yield Row(f"The controller's peak memory, {10 * few:,} tests", memory[0], BY_HAND, memory[1], 1.5, "MB")
+
+
+def many_findings(bench: Bench) -> Iterator[Row]:
+    """time at ten times the findings"""
+    few = bench.size(500)
+    options = (ASAN, "--sanitize-reruns=0", f"--sanitize-report={bench.directory / 'findings.json'}")
+    commands = [
+        generated(bench, count, count).pytest(*options, shows=rf"\b{count:,} defects", status=1)
+        for count in (10 * few, few)
+    ]
+    ours, theirs = bench.medians(*commands, rounds=1)
+    yield Row(f"{10 * few:,} crashes, each a defect of its own", ours, f"{few:,}", theirs, 10)
+
+
+def long_history(bench: Bench) -> Iterator[Row]:
+    """time at ten times the history"""
+    tests, subject = bench.size(5000), generated(bench, 2)
+    results = tuple(TestResult("", f"tests/test_old.py::test[{n}]", Outcome.PASSED, runs=1) for n in range(tests))
+    runs, listings = [], []
+    for sessions in (200, 20):
+        path = bench.directory / f"history-{sessions}.sqlite"
+        path.unlink(missing_ok=True)
+        for session in range(sessions):
+            History(path).record(Report((Run("", ("asan",), code=str(session)),), results))
+        runs.append(subject.pytest(ASAN, f"--sanitize-history={path}", ONE_TEST, shows=r"\b1 passed"))
+        listing = (subject.bin / "pytest-sanitize", "history", f"--history={path}")
+        listings.append(Command(listing, subject.root, "never failed"))
+    for work, commands in (("One test", runs), ("`pytest-sanitize history`", listings)):
+        ours, theirs = bench.medians(*commands)
+        yield Row(f"{work}, after {200 * tests:,} recorded runs", ours, f"after {20 * tests:,}", theirs, 10)
+
+
+COMPARISONS = {
+    comparison.__name__.replace("_", "-"): comparison
+    for comparison in (
+        clean,
+        multidict,
+        one,
+        crashes,
+        repeat,
+        valgrind,
+        leaks,
+        inert,
+        many_tests,
+        many_findings,
+        long_history,
+    )
+}
