@@ -47,10 +47,6 @@ def write_reports(report: Report, paths: Iterable[Path | str], root: Path | None
 
     On GitHub Actions, `announce` also annotates each defect and adds to the job's summary.
     """
-    if announce and os.environ.get("GITHUB_ACTIONS") == "true" and os.environ.get(GITHUB_SWITCH) != "0":
-        from pytest_sanitize.report import github
-
-        github.announce(report, root)
     failure = None
     for path in map(Path, paths):
         try:
@@ -58,6 +54,10 @@ def write_reports(report: Report, paths: Iterable[Path | str], root: Path | None
             write_atomically(path, writer.render(report, root))
         except SanitizeError as error:
             failure = failure or error
+    if announce and os.environ.get("GITHUB_ACTIONS") == "true" and os.environ.get(GITHUB_SWITCH) != "0":
+        from pytest_sanitize.report import github
+
+        github.announce(report, root)
     if failure:
         raise failure
 

@@ -41,7 +41,7 @@ def _defect_lines(report: Report, most_names: int) -> list[Line]:
         remarks = [phrases.standing(finding), defect.verdict]
         if len(report.runs) > 1 and finding.runs:
             remarks.append(f"in {phrases.listed(finding.runs, most_names)}")
-        rest = f"  {place}  {reach}  {'; '.join(filter(None, remarks))}".rstrip()
+        rest = f"  {place}   {reach}  {'; '.join(filter(None, remarks))}".rstrip()
         lines.append(line(Span(kind, ("red" if finding.fails else "yellow",)), rest))
     return lines
 

@@ -1,0 +1,185 @@
+import io
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from support.reports import (
+    HOSTILE,
+    INTERPRETER,
+    OVERFLOW,
+    USE_AFTER_FREE,
+    failing,
+    job,
+    own,
+    passing,
+    sample,
+    with_text_everywhere,
+)
+
+from pytest_sanitize.model import FailureCount, Finding, Frame, Location, Report, Role, Stack, Verdict
+from pytest_sanitize.report import phrases, terminal
+from pytest_sanitize.report.kinds import explanation
+
+EXPECTED = Path(__file__).with_name("expected")
+
+
+def shown(finding, verbose=False):
+    return terminal.plain(terminal.finding_lines(finding, verbose))
+
+
+def summary(report, verbose=False):
+    return terminal.plain(terminal.summary_lines(report, verbose))
+
+
+def test_a_failure_and_the_summary_read_as_the_expected_file():
+    report = sample(clean=1208)
+    verdict = terminal.verdict_lines(report.tests[0], USE_AFTER_FREE.reproduce)
+    lines = [*terminal.finding_lines(USE_AFTER_FREE), (), *verdict, (), *terminal.summary_lines(report)]
+    assert terminal.plain(lines) + "\n" == (EXPECTED / "failure.txt").read_text()
+
+
+@pytest.mark.parametrize("detail", ["cfunction_call", "==41==ERROR", *explanation("heap-use-after-free")])
+def test_only_verbose_shows_foreign_frames_the_raw_report_and_the_explanation(detail):
+    assert detail in shown(USE_AFTER_FREE, verbose=True)
+    assert detail not in shown(USE_AFTER_FREE)
+
+
+def test_a_race_shows_both_accesses_and_where_the_threads_began():
+    stacks = (
+        Stack(Role.ERROR, (own("bump", "a.c", 5), own("work", "a.c", 9)), "thread T2"),
+        Stack(Role.PREVIOUS, (own("peek", "a.c", 2, "return n;"), own("poll", "a.c", 12)), "thread T1"),
+        Stack(Role.THREAD, (Frame("pthread_create"), own("start", "a.c", 20)), "thread T1"),
+    )
+    assert shown(Finding("tsan", "data-race", "", stacks, location=Location("a.c", 5, "bump"))).splitlines()[2:] == [
+        "a.c:5 in bump",
+        "  called from  a.c:9 in work",
+        "races with     thread T1:",
+        "               a.c:2 in peek     return n;",
+        "               a.c:12 in poll",
+        "thread T1 started at",
+        "               a.c:20 in start",
+    ]
+
+
+def test_a_timeout_shows_every_thread_even_those_outside_the_project():
+    stacks = (
+        Stack(Role.ERROR, (own("spin", "a.c", 5),)),
+        Stack(Role.THREAD, (Frame("futex_wait", module="libc.so.6"),), "thread 2"),
+        Stack(Role.PYTHON, (Frame("wait", "/lib/threading.py", 320),), "thread 2"),
+        Stack(Role.PYTHON, (own("test_spin", "test_a.py", 3),), "thread 1"),
+    )
+    text = shown(Finding("process", "timeout", "", stacks, location=Location("a.c", 5, "spin")))
+    assert all(name in text for name in ("spin", "futex_wait", "threading.py:320", "test_a.py:3"))
+
+
+def test_a_location_from_the_freed_stack_is_not_passed_off_as_the_use():
+    stacks = (Stack(Role.ERROR, (Frame("__asan_memcpy"), INTERPRETER)), Stack(Role.FREED, (own("drop", "a.c", 7),)))
+    text = shown(replace(USE_AFTER_FREE, stacks=stacks, location=Location("a.c", 7, "drop")))
+    assert text.splitlines()[-2:] == [
+        "happened at    Objects/methodobject.c:553 in cfunction_call",
+        "freed at       a.c:7 in drop",
+    ]
+
+
+def test_deep_recursion_is_folded():
+    direct = (own("walk", "a.c", 3),) * 200
+    mutual = (own("odd", "a.c", 8), own("even", "a.c", 14)) * 100
+    text = shown(Finding("asan", "stack-overflow", "", (Stack(Role.ERROR, direct + mutual),)))
+    assert "a.c:3 in walk (200 times)" in text
+    assert "194 more frames" in text
+    assert len(text.splitlines()) == 10
+
+
+def test_notes_the_process_and_the_phase_are_shown():
+    text = shown(replace(OVERFLOW, notes=("the ABIs differ",), process="python -c x", when="teardown", known=True))
+    assert all(part in text for part in ("the ABIs differ", "python -c x", "during teardown", "baseline"))
+
+
+def test_a_repeated_defect_points_to_its_first_test():
+    assert terminal.plain(terminal.brief_lines(OVERFLOW, "t.py::a")).splitlines()[1:] == [
+        "src/hash.c:17 in mix",
+        "the same defect as in t.py::a",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("result", "expected"),
+    [
+        (failing("t"), ""),
+        (
+            failing("t", None, 3, 10),
+            "flaky: 3 of 10 runs failed; its rate is 2.8% to 60% (95% interval, not counting the first run)",
+        ),
+        (
+            replace(failing("t", None, 1, 10), verdict=Verdict.ORDER_DEPENDENT, after=("a", "b")),
+            "order-dependent: passes alone, fails after a, b",
+        ),
+        (
+            replace(failing("t", None, 12, 12), ways=(FailureCount("segv", 10), FailureCount("assert 0", 2))),
+            "broken: failed 12 of 12 runs\n        10 x segv\n         2 x assert 0",
+        ),
+        (replace(passing("t"), notes=("failed before",)), "note:   failed before"),
+    ],
+)
+def test_verdicts(result, expected):
+    assert terminal.plain(terminal.verdict_lines(result, "")) == expected
+
+
+@pytest.mark.parametrize(("rate", "text"), [(0, "0%"), (3.7e-6, "0.00037%"), (0.5428, "54%"), (0.9975, "99.75%")])
+def test_a_rate_is_never_rounded_to_certainty(rate, text):
+    assert phrases.percent(rate) == text
+
+
+def test_the_summary_has_what_no_failure_shows():
+    tests = (failing("t::racy", None, 2, 10), passing("t::a", runs=500), replace(passing("t::b"), notes=("fixed",)))
+    findings = (replace(OVERFLOW, tests=(), when="shutdown", known=True),)
+    run = job(binaries=(), complete=False, notes=("3 threads",), problems=("no proof",))
+    assert summary(Report((run,), tests, findings)).splitlines() == [
+        "1 defect (1 known); 1 test failed with no finding; 2 tests clean",
+        "signed-integer-overflow  src/hash.c:17   at shutdown  known",
+        "t::racy  flaky: 2 of 10 runs failed; its rate is 0.28% to 48% (95% interval, not counting the first run)",
+        "t::b  fixed",
+        "1 test never failed in 500 runs: its failure rate is below 0.74% (95% interval)",
+        "3 threads",
+        "the run is incomplete: it stopped before all its tests had run",
+        "no proof",
+    ]
+
+
+def test_long_lists_are_cut_unless_verbose():
+    report = Report((job(),), tuple(failing(f"t::n{number}", None, 2, 10) for number in range(30)))
+    assert "and 10 more" in summary(report)
+    assert "t::n29" in summary(report, verbose=True)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(st.text(st.sampled_from(list(":#[ \t\n\r\x1b\x9b\x85\u2028\xa0a")), min_size=1))
+@example(HOSTILE)
+@example("::stop-commands::x")
+def test_no_text_becomes_a_control_character_or_a_github_command(text):
+    report = with_text_everywhere(text)
+    (finding,) = report.findings
+    lines = [*terminal.finding_lines(finding), *terminal.finding_lines(finding, True), *terminal.summary_lines(report)]
+    lines += [*terminal.brief_lines(finding, text), *terminal.verdict_lines(report.tests[1], text)]
+    for row in terminal.plain(lines).split("\n"):
+        assert row.replace("\xa0", " ").isprintable()
+        assert not row.lstrip().startswith("::")
+        assert "##[" not in row
+
+
+@pytest.mark.parametrize(("variable", "coloured"), [("FORCE_COLOR", True), ("PY_COLORS", True), ("NO_COLOR", False)])
+def test_colour_follows_the_variables_that_pytest_obeys(monkeypatch, variable, coloured):
+    monkeypatch.setenv(variable, "1")
+    stream = io.StringIO()
+    terminal.show(terminal.finding_lines(OVERFLOW, True) + terminal.summary_lines(sample()), stream)
+    assert ("\x1b[1;31msigned-integer-overflow\x1b[0m" in stream.getvalue()) is coloured
+
+
+def test_what_every_run_imports_pulls_in_no_heavy_library():
+    code = "import sys; from pytest_sanitize.report import baseline, files, json_file, terminal; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"jinja2", "pygments", "junit_xml", "pytest"}.intersection(modules)
