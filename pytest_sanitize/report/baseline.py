@@ -15,6 +15,8 @@ from pytest_sanitize.textfile import MEGABYTE, read_text
 
 VERSION = 1
 _LIMIT = 16 * MEGABYTE
+# Deleting the last entry by hand leaves a comma behind. Strings are matched too, so that they are passed over.
+_LAST_COMMA = re.compile(r'("(?:[^"\\\n]|\\.)*(?:"|\\?$))|,(?=\s*[\]}])', re.MULTILINE)
 _WRITE_ONE = "write one with `pytest-sanitize baseline REPORT.json --output=PATH`"
 
 
@@ -48,7 +50,7 @@ class Baseline:
         if re.search(r"^<{7} ", text, re.MULTILINE):
             raise SanitizeError(f"the baseline {path} has a merge conflict", "resolve it, keeping both sides' entries")
         try:
-            data = json.loads(text)
+            data = json.loads(_LAST_COMMA.sub(r"\1", text))
         except (ValueError, RecursionError) as error:
             raise SanitizeError(
                 f"the baseline {path} is not valid JSON: {error}", f"mend it, or {_WRITE_ONE}"
