@@ -93,9 +93,10 @@ def _folded_rows(finding: Finding) -> list[_Row]:
         repeats_error = error is not None and stack.role is Role.ALLOCATED and stack.frames == error.frames
         if stack is error or stack is python or repeats_error:
             continue
-        if stack.role is Role.PYTHON and finding.kind != "timeout" and not any(frame.own for frame in stack.frames):
+        bystander = stack.label.startswith("mutex") or (stack.role is Role.PYTHON and finding.kind != "timeout")
+        if bystander and not any(frame.own for frame in stack.frames):
             continue
-        if stack.role in _EVENTS or phrases.heading(finding, stack)[0].endswith("started at"):
+        if stack.role in _EVENTS or phrases.heading(finding, stack)[0].endswith("created at"):
             frames = [_row(frame, with_source=True) for frame in _telling(stack.frames)[:1]]
         else:
             frames = _frame_rows(_telling(stack.frames), with_source=stack.role is Role.PREVIOUS)

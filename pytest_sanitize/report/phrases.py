@@ -102,7 +102,7 @@ def heading(finding: Finding, stack: Stack) -> tuple[str, str]:
         return _HEADINGS[stack.role], stack.label
     name = stack.label or "thread"
     if finding.tool in _NAME_THREAD_ORIGINS and finding.kind != "timeout" and "creat" not in name:
-        return f"{name} started at", ""
+        return f"{name} created at", ""
     return name, ""
 
 

@@ -60,7 +60,7 @@ def test_a_race_shows_both_accesses_and_where_the_threads_began():
         "races with     thread T1:",
         "               a.c:2 in peek     return n;",
         "               a.c:12 in poll",
-        "thread T1 started at",
+        "thread T1 created at",
         "               a.c:20 in start",
     ]
 
