@@ -97,11 +97,14 @@ def _lock(path: Path, operation: int) -> int:
         os.close(descriptor)
 
 
+def entry_path(key: str) -> Path:
+    return cache_root() / "entries" / (key if re.fullmatch(r"\w[\w.+-]{0,120}", key, re.ASCII) else digest(key))
+
+
 def use_entry(key: str) -> Path:
     """The entry's path, which may not exist yet. It is safe from eviction for as long as this process lives."""
-    root = cache_root()
-    name = key if re.fullmatch(r"\w[\w.+-]{0,120}", key, re.ASCII) else digest(key)
-    entry = root / "entries" / name
+    entry = entry_path(key)
+    root, name = entry.parent.parent, entry.name
     try:
         entry.parent.mkdir(mode=0o700, exist_ok=True)
         (root / "locks").mkdir(mode=0o700, exist_ok=True)

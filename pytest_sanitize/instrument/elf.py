@@ -99,7 +99,7 @@ def _read(elf: Any, name: str) -> ElfInfo | None:
     static = [tool for tool, found in marks.items() if True in found]
     # clang's other static runtimes hold UBSan's, and ASan's holds LSan's, whether or not the code uses them.
     static = [tool for tool in static if tool not in (Tool.UBSAN, Tool.LSAN)] or static
-    tools = {tool for tool, found in marks.items() if False in found} | set(static)
+    tools = set(static) or {tool for tool, found in marks.items() if found}
     if Tool.LSAN in shared:
         tools.add(Tool.LSAN)
     if _switched_on_ubsan(sections):

@@ -1,0 +1,134 @@
+"""Which project a run is about."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pytest_sanitize.errors import SanitizeError
+from pytest_sanitize.instrument.products import BuildRequest
+from pytest_sanitize.instrument.sources import TEST_FOLDERS, Listing
+from pytest_sanitize.textfile import MEGABYTE, read_text
+
+_BUILDS_EXTENSIONS = re.compile(r"ext[_-]modules|cffi[_-]modules|Extension\b|cythonize|mypyc|rust_extensions")
+_NATIVE_BACK_ENDS = ("scikit_build", "mesonpy", "maturin", "py_build_cmake", "sipbuild")
+_NOT_THE_PRODUCT = TEST_FOLDERS | {"doc", "docs", "example", "examples", "benchmarks"}
+_COMPILED = (".c", ".cc", ".cpp", ".cxx", ".c++", ".C", ".pyx", ".c.src", ".c.in", ".pyx.in", ".pyx.tp", ".rs")
+
+
+@dataclass(frozen=True)
+class Project:
+    root: Path
+    python: bool = True  # False: a CMake or Meson project that is no Python package.
+    dependency: bool = False
+
+
+def script_text(path: Path) -> str:
+    return read_text(path, 16 * MEGABYTE) if path.is_file() else ""
+
+
+def pyproject(root: Path) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+    path = root / "pyproject.toml"
+    try:
+        return tomllib.loads(script_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise SanitizeError(f"{path} is not valid TOML: {error}", "mend the file") from None
+
+
+def setting(data: Any, *keys: str) -> Any:
+    for key in keys:
+        data = data.get(key) if isinstance(data, dict) else None
+    return data
+
+
+def back_end(root: Path) -> str:
+    return str(setting(pyproject(root), "build-system", "build-backend") or "setuptools")
+
+
+def is_python_project(directory: Path) -> bool:
+    # Inside a package, `setup.py` is a module like any other.
+    if (directory / "setup.py").is_file() and not (directory.parent / "__init__.py").exists():
+        return not (directory / "__init__.py").exists() or "setup(" in script_text(directory / "setup.py")
+    data = pyproject(directory)
+    return "project" in data or "build-system" in data or setting(data, "tool", "poetry", "name") is not None
+
+
+def is_native_project(directory: Path) -> bool:
+    if not ((directory / "CMakeLists.txt").is_file() or (directory / "meson.build").is_file()):
+        return False
+    from pytest_sanitize.instrument import native_trees
+
+    return native_trees.is_native_project(directory)
+
+
+def project_name(root: Path) -> str:
+    data = pyproject(root)
+    if name := setting(data, "project", "name") or setting(data, "tool", "poetry", "name"):
+        return str(name)
+    for file, pattern in (
+        ("PKG-INFO", r"^Name: *(\S+)"),
+        ("setup.cfg", r"^name *= *([\w.-]+)"),
+        ("setup.py", r"""\bsetup\((?:[^()]|\([^()]*\))*?\bname *= *["']([\w.-]+)["']"""),
+    ):
+        if match := re.search(pattern, script_text(root / file), re.M):
+            return match[1]
+    return root.name
+
+
+def declares_native_code(root: Path) -> bool:
+    scripts = script_text(root / "setup.py") + script_text(root / "pyproject.toml")
+    return back_end(root).startswith(_NATIVE_BACK_ENDS) or _BUILDS_EXTENSIONS.search(scripts) is not None
+
+
+def has_native_code(listing: Listing) -> bool:
+    compiled = (name for name in listing.files if name.endswith(_COMPILED))
+    return any(_NOT_THE_PRODUCT.isdisjoint(name.split("/")) for name in compiled) or declares_native_code(listing.root)
+
+
+def _nearest(directories: Iterable[Path]) -> Project | None:
+    """A folder of tests often has build files of its own, and counts only if nothing around it does."""
+    spare = None
+    for directory in directories:
+        try:
+            python = is_python_project(directory)
+            if not python and not is_native_project(directory):
+                continue
+        except PermissionError:
+            break
+        if directory.name not in TEST_FOLDERS or (python and declares_native_code(directory)):
+            return Project(directory, python)
+        spare = spare or Project(directory, python)
+    return spare
+
+
+def find_project(request: BuildRequest) -> Project | None:
+    """The one project below the rootdir that holds all of pytest's paths, or else the nearest at or above it."""
+    rootdir = request.rootdir.resolve()
+    paths = [(request.invocation_dir / path).resolve() for path in request.paths]
+    above = (rootdir, *rootdir.parents)
+    if paths and all(rootdir in path.parents for path in paths):
+        shared = [
+            folder
+            for folder in (paths[0], *paths[0].parents)
+            if folder.is_dir() and all(path.is_relative_to(folder) for path in paths)
+        ]
+        project = _nearest(shared)
+        if project and rootdir in project.root.parents:
+            return project
+    project = _nearest(above)
+    while project and not project.python and project.root != project.root.parent:
+        parent = project.root.parent
+        if not is_native_project(parent):
+            break
+        if is_python_project(parent):
+            return Project(parent) if declares_native_code(parent) else project
+        project = Project(parent, python=False)
+    return project

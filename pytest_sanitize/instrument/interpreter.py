@@ -1,0 +1,51 @@
+"""The running Python, which may itself be linked with a sanitizer."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_sanitize.errors import SanitizeError
+from pytest_sanitize.instrument.binaries import remembered_info
+from pytest_sanitize.model import Tool
+
+# Tools that each take over memory, and the runtime that can serve them.
+_SERVED_BY = {
+    Tool.ASAN: Tool.ASAN,
+    Tool.LSAN: Tool.ASAN,
+    Tool.TSAN: Tool.TSAN,
+    Tool.MSAN: Tool.MSAN,
+    Tool.VALGRIND: Tool.VALGRIND,
+}
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    runtimes: tuple[Tool, ...] = ()
+    family: str | None = None
+    compiler_major: str | None = None
+
+
+def interpreter_key() -> tuple[str, ...]:
+    """Equal for the virtual environments of one Python, which can share builds."""
+    return os.path.realpath(sys.executable), sys.base_prefix, sys.version, sys.abiflags
+
+
+def inspect_interpreter(tools: Sequence[Tool]) -> Interpreter:
+    """Refuses tools that cannot share a process with the interpreter's own runtime."""
+    info = remembered_info(Path(sys.executable).resolve())
+    if info is None or not info.runtimes:
+        return Interpreter()
+    # gcc's UBSan is a library apart. Each of clang's runtimes has the common core, and two cores clash.
+    hosted = [tool for tool in info.runtimes if tool is not Tool.UBSAN or info.family == "clang"]
+    for tool in tools:
+        if hosted and tool in _SERVED_BY and _SERVED_BY[tool] not in hosted:
+            usable = "none" if hosted[0] is Tool.LSAN else hosted[0]
+            raise SanitizeError(
+                f"{sys.executable} is built with {hosted[0]}, which cannot share a process with the runtime of {tool}",
+                f"pass --sanitize={usable}, or use a plain Python",
+            )
+    return Interpreter(info.runtimes, info.family, info.compiler_major)

@@ -1,0 +1,54 @@
+"""What the compiler was asked during a build: the files that it read, and the failures that the build hid."""
+
+from __future__ import annotations
+
+import marshal
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+_MODULE = re.compile(rb"PyInit_|PyModuleDef|PYBIND11_MODULE|NB_MODULE|BOOST_PYTHON_MODULE")
+_MAIN = re.compile(rb"\bmain\s*\(")
+_PROBE = re.compile(r"(^|[/_.-])(check|probe|test|have|has|try|conf|config|detect|feature|flag)", re.I)
+
+
+@dataclass(frozen=True)
+class CompilerCall:
+    status: int
+    sources: list[str]
+    output: str
+    shared: bool
+    errors: bytes
+    read: list[str]
+
+
+def read_journal(wrappers: Path) -> list[CompilerCall]:
+    calls = []
+    with suppress(FileNotFoundError, EOFError, ValueError), (wrappers / "journal").open("rb") as stream:
+        while True:
+            calls.append(CompilerCall(*marshal.load(stream)))
+    return calls
+
+
+def hidden_failure(calls: list[CompilerCall], top: Path) -> CompilerCall | None:
+    """In a build that succeeded, a failure that was neither a probe nor tried again: an optional extension's."""
+    succeeded = [call for call in calls if call.status == 0]
+    mended = {call.output for call in succeeded} | {source for call in succeeded for source in call.sources}
+    for call in calls:
+        if call.status and mended.isdisjoint(call.sources or [call.output]) and _is_product(call, top):
+            return call
+    return None
+
+
+def _is_product(call: CompilerCall, top: Path) -> bool:
+    if call.shared and re.search(r"\.(cpython-[^.]+|abi3)\.so$", call.output):
+        return True
+    for source in map(Path, call.sources):
+        # A probe's source is written for the occasion, and is either gone by now or outside the project.
+        if source.is_relative_to(top) and os.path.isfile(source):
+            text = source.read_bytes()
+            if _MODULE.search(text) or not (_MAIN.search(text) or _PROBE.search("/".join(source.parts[-2:]))):
+                return True
+    return False

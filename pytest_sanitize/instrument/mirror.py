@@ -1,0 +1,161 @@
+"""The copy of a checkout that is built, so that the user's tree never changes."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from pytest_sanitize.instrument import cache
+from pytest_sanitize.instrument.process import clean_environment
+from pytest_sanitize.instrument.sources import COMPILER_OUTPUT, SETUPTOOLS_OUTPUT, Listing, content_hash, is_large
+from pytest_sanitize.textfile import read_text
+
+_VENDORED = {"vendor", "vendored", "third_party", "third-party", "3rdparty", "external", "extern", "deps", "prebuilt"}
+_YEAR_1981 = 347_155_200 * 10**9  # A wheel cannot hold a much older file.
+
+
+class Mirror:
+    """`path` is the project's copy. It lies in `top`, which stands for `real_top`, so that `../include` resolves."""
+
+    def __init__(self, root: Path, directory: Path, alone: bool) -> None:
+        self.root = root
+        above = [] if alone else list(root.parents)[:-1]
+        repository = next((index for index, folder in enumerate(above) if os.path.exists(folder / ".git")), 0)
+        self.ancestors = above[: max(2, repository + 1)]
+        self.real_top = self.ancestors[-1] if self.ancestors else root
+        self._directory = directory
+        self.top = directory / (self.real_top.name or "project")
+        self.path = self.top / root.relative_to(self.real_top)
+
+    def create(self, listing: Listing, prebuilt: Iterable[str]) -> dict[str, str]:
+        """Copy everything afresh, and return the state of each file as it was copied."""
+        cache.remove(self._directory)
+        self.path.mkdir(parents=True)
+        for ancestor in self.ancestors:
+            self._link_neighbours(ancestor)
+        self._make_folders(listing)
+        for folder in listing.repositories:
+            _borrow_history(self.root / folder, self.path / folder)
+        states = {name: self._copy(name, None) for name in (*listing.files, *prebuilt)}
+        return {name: state for name, state in states.items() if state}
+
+    def update(self, listing: Listing, copied: Mapping[str, str], current: Mapping[str, str | None]) -> dict[str, str]:
+        """Copy what changed, and keep what the last build generated, apart from objects and binaries."""
+        self._make_folders(listing)
+        for name in copied.keys() - current.keys():
+            (self.path / name).unlink(missing_ok=True)
+        states = {name: state for name, state in copied.items() if name in current}
+        changed = [name for name, state in current.items() if state and state != copied.get(name)]
+        now = time.time_ns()
+        # Newer than anything that was generated, and in the order that they have in the checkout.
+        for index, name in enumerate(sorted(changed, key=lambda name: (self.root / name).stat().st_mtime_ns)):
+            if state := self._copy(name, now + index):
+                states[name] = state
+        self._remove_outputs(states)
+        return states
+
+    def _make_folders(self, listing: Listing) -> None:
+        for folder in listing.folders:
+            (self.path / folder).mkdir(exist_ok=True)
+        for name, target in listing.links.items():
+            if (self.path / name).parent.is_dir() and not os.path.lexists(self.path / name):
+                (self.path / name).symlink_to(target)
+
+    def _link_neighbours(self, ancestor: Path) -> None:
+        copy = self.top / ancestor.relative_to(self.real_top)
+        with suppress(PermissionError):
+            for name in os.listdir(ancestor):
+                if name == ".git":
+                    _borrow_history(ancestor, copy)
+                elif not (copy / name).exists():
+                    (copy / name).symlink_to(ancestor / name)
+
+    def _copy(self, name: str, modified: int | None) -> str | None:
+        source, target = self.root / name, self.path / name
+        target.unlink(missing_ok=True)
+        try:
+            status = source.stat()
+            data = None if is_large(name, status.st_size) else source.read_bytes()
+        except OSError:  # Gone since it was listed, or not ours to read. If the build needs it, the build says so.
+            return None
+        if data is None:
+            target.symlink_to(source)
+            return cache.signature(source)
+        # TOML readers refuse a byte order mark.
+        target.write_bytes(read_text(source).encode() if name in ("pyproject.toml", "setup.cfg") else data)
+        target.chmod(status.st_mode & 0o111 | 0o644)
+        # An access time before the modification time is updated by the next read, also under `relatime`.
+        os.utime(target, ns=(0, modified or min(max(status.st_mtime_ns, _YEAR_1981), time.time_ns())))
+        return content_hash(data)
+
+    def _remove_outputs(self, copied: Mapping[str, str]) -> None:
+        """CMake and Meson know what depends on a header. setuptools and many a Makefile do not."""
+        for top, folders, names in os.walk(self.path):
+            prefix = "" if top == str(self.path) else os.path.relpath(top, self.path) + "/"
+            if "CMakeCache.txt" in names or "meson-private" in folders or prefix == ".git/":
+                folders.clear()
+                continue
+            staged = SETUPTOOLS_OUTPUT.search(prefix[:-1]) and prefix.rsplit("/", 2)[-2].startswith(("lib", "bdist"))
+            if staged:
+                folders.clear()
+                cache.remove(Path(top))
+                continue
+            if "__pycache__" in folders:
+                cache.remove(Path(top, "__pycache__"))
+            for name in names:
+                if COMPILER_OUTPUT.search(name) and prefix + name not in copied:
+                    os.unlink(os.path.join(top, name))
+
+    def files_read(self, names: Iterable[str]) -> set[str] | None:
+        """Which of the copies were opened since they were made, or None on a file system that does not tell."""
+        trial = self._directory / "access-time"
+        trial.write_bytes(b"?")
+        os.utime(trial, ns=(0, time.time_ns()))
+        trial.read_bytes()
+        if not trial.stat().st_atime_ns:
+            return None
+        read = set()
+        for name in names:
+            with suppress(FileNotFoundError):
+                if not os.lstat(self.path / name).st_atime_ns:
+                    continue
+            read.add(name)
+        return read
+
+
+def vendored_binaries(listing: Listing, released: bool) -> list[str]:
+    """The objects and libraries that are the project's input. Any others are left from a build, and would be reused."""
+    if released or not listing.compiled:
+        return listing.compiled
+    tracked: set[str] = set()
+    with suppress(OSError):
+        listed = subprocess.run(
+            ["git", "ls-files", "-z"], cwd=listing.root, env=clean_environment(), capture_output=True
+        )
+        tracked = set(os.fsdecode(listed.stdout).split("\0"))
+    linked = [name for name in listing.compiled if not name.endswith((".o", ".lo", ".gch"))]
+    # A library beside a Makefile was made by it.
+    return [
+        name
+        for name in linked
+        if (name in tracked or not _VENDORED.isdisjoint(name.split("/")))
+        and not (listing.root / name).with_name("Makefile").exists()
+    ]
+
+
+def _borrow_history(real: Path, copy: Path) -> None:
+    """Make `copy` a work tree of the repository, for version plugins, with an index of its own for git to write."""
+    with suppress(OSError):
+        git = real / ".git"
+        if git.is_file():
+            git = real / os.fsdecode(git.read_bytes()).partition("gitdir:")[2].strip()
+        shared = git / os.fsdecode((git / "commondir").read_bytes()).strip() if (git / "commondir").exists() else git
+        (copy / ".git").mkdir()
+        (copy / ".git" / "commondir").write_bytes(os.fsencode(shared.resolve()) + b"\n")
+        for path in (git / "HEAD", git / "index", *git.glob("sharedindex.*")):
+            shutil.copyfile(path, copy / ".git" / path.name)

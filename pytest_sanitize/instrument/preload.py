@@ -1,0 +1,97 @@
+"""The runtimes that a set of binaries needs in Python's process, and the refusal of sets that cannot share one."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from pytest_sanitize.errors import SanitizeError
+from pytest_sanitize.instrument.binaries import remembered_info
+from pytest_sanitize.instrument.elf import ElfInfo, runtime_of
+from pytest_sanitize.instrument.interpreter import Interpreter
+from pytest_sanitize.instrument.products import BinaryKind, ProjectBinary, Toolchain
+from pytest_sanitize.instrument.toolchain import (
+    cxx_library,
+    find_toolchain,
+    installed_toolchain,
+    library_path,
+    preloaded_tools,
+    runtime_path,
+    system_library,
+)
+from pytest_sanitize.model import Tool
+
+_REBUILD = "rebuild them with one compiler, or let pytest-sanitize build them (--sanitize-build=auto)"
+
+
+def choose_runtimes(
+    found: Sequence[ProjectBinary], tools: Sequence[Tool], toolchain: Toolchain | None, interpreter: Interpreter
+) -> tuple[Toolchain | None, tuple[Path, ...]]:
+    """The toolchain whose runtime the binaries need, if it is installed, and what to preload."""
+    loaded = {
+        binary: info
+        for binary in found
+        if binary.kind is not BinaryKind.EXECUTABLE and (info := remembered_info(binary.path))
+    }
+    family = _one_family(loaded, interpreter)
+    _check_tools(loaded, tools, interpreter)
+    if Tool.MSAN in tools:
+        return toolchain, ()
+    if family and not (toolchain and toolchain.family == family):
+        major = next((info.compiler_major for info in loaded.values() if info.family), interpreter.compiler_major)
+        toolchain = installed_toolchain(family, major) or toolchain
+    family = family or (toolchain.family if toolchain else "gcc")
+    matching = toolchain if toolchain and toolchain.family == family else None
+    paths = [
+        _needed_runtime(tool, loaded, matching) or runtime_path(matching or find_toolchain([tool], family), tool)
+        for tool in preloaded_tools(family, tools, interpreter.runtimes)
+    ]
+    return toolchain, (*paths, *cxx_library(toolchain, [*tools, *interpreter.runtimes]))
+
+
+def _one_family(loaded: dict[ProjectBinary, ElfInfo], interpreter: Interpreter) -> str | None:
+    users = {info.family: binary.name for binary, info in loaded.items() if info.family}
+    if interpreter.family:
+        users[interpreter.family] = sys.executable
+    if len(users) > 1:
+        raise SanitizeError(
+            f"{users['gcc']} needs gcc's sanitizer runtime and {users['clang']} needs clang's; they cannot be mixed",
+            _REBUILD,
+        )
+    return next(iter(users), None)
+
+
+def _check_tools(loaded: dict[ProjectBinary, ElfInfo], tools: Sequence[Tool], interpreter: Interpreter) -> None:
+    present = {*tools, *interpreter.runtimes, *([Tool.ASAN] if Tool.LSAN in tools else [])}
+    for binary, info in loaded.items():
+        for tool in (Tool.ASAN, Tool.TSAN, Tool.MSAN):
+            if tool in (*info.tools, *info.runtimes) and tool not in present:
+                raise SanitizeError(
+                    f"{binary.name} is built with {tool}, and cannot be loaded under {','.join(tools)}",
+                    f"pass --sanitize={','.join(info.tools) or tool}, or rebuild it (--sanitize-build=auto)",
+                )
+
+
+def _needed_runtime(tool: Tool, loaded: dict[ProjectBinary, ElfInfo], toolchain: Toolchain | None) -> Path | None:
+    """The very library that the binaries name: another release's would be loaded beside it."""
+    users = {
+        name: (binary, info)
+        for binary, info in loaded.items()
+        for name in info.needed
+        if (runtime_of(name) or (None,))[0] is tool
+    }
+    if len(users) > 1:
+        listed = " and ".join(f"{binary.name} needs {name}" for name, (binary, _) in users.items())
+        raise SanitizeError(f"{listed}; these runtimes cannot be mixed", _REBUILD)
+    for name, (binary, info) in users.items():
+        own = [Path(folder.replace("$ORIGIN", str(binary.path.parent)), name) for folder in info.search]
+        path = next((path.resolve() for path in own if path.is_file()), None)
+        path = path or (toolchain and library_path(toolchain, name)) or system_library(name)
+        if path is None:
+            raise SanitizeError(
+                f"{binary.name} needs the runtime {name}, which was not found",
+                "install the compiler that built it, or add the runtime's directory to LD_LIBRARY_PATH",
+            )
+        return path
+    return None

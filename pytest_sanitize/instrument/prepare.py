@@ -1,0 +1,177 @@
+"""From what the user asked for to instrumented binaries, built or found, and the runtimes that they need."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from pytest_sanitize.errors import SanitizeError
+from pytest_sanitize.instrument import cache
+from pytest_sanitize.instrument.binaries import remembered_info
+from pytest_sanitize.instrument.discovery import Project, find_project, has_native_code, project_name
+from pytest_sanitize.instrument.flags import compiled_tools
+from pytest_sanitize.instrument.interpreter import inspect_interpreter
+from pytest_sanitize.instrument.packages import build_package
+from pytest_sanitize.instrument.preload import choose_runtimes
+from pytest_sanitize.instrument.process import Progress
+from pytest_sanitize.instrument.products import BuildMode, BuildRequest, Instrumented, Product, Toolchain
+from pytest_sanitize.instrument.sdists import resolve_source
+from pytest_sanitize.instrument.sources import list_sources
+from pytest_sanitize.instrument.toolchain import find_toolchain, installed_toolchain
+from pytest_sanitize.model import Tool
+
+_WHAT_ELSE = (
+    "name what to instrument with --sanitize-source (a directory, an sdist or a requirement) or --sanitize-native "
+    "(CMake or Meson); --sanitize=none needs no native code"
+)
+
+
+def prepare(request: BuildRequest, progress: Progress) -> Instrumented:
+    for text in request.config_settings:
+        if not text.partition("=")[0].strip():
+            raise SanitizeError(f"the config setting {text!r} has no key", "write it as KEY=VALUE")
+    preparation = _Preparation(request, progress)
+    products = tuple(preparation.products())
+    found = [binary for product in products for binary in product.binaries]
+    interpreter = preparation.interpreter
+    toolchain, preload = choose_runtimes(found, request.tools, preparation.any_toolchain(), interpreter)
+    cache.evict_daily()
+    return Instrumented(products, toolchain, preload, interpreter.runtimes, tuple(_notes(products, request.tools)))
+
+
+class _Preparation:
+    def __init__(self, request: BuildRequest, progress: Progress) -> None:
+        self.request, self.progress = request, progress
+        self.interpreter = inspect_interpreter(request.tools)
+        self.needs_native_code = not set(request.tools) <= {Tool.NONE, Tool.VALGRIND}
+
+    @cached_property
+    def toolchain(self) -> Toolchain:
+        found = find_toolchain(self.request.tools, self.interpreter.family, self.interpreter.compiler_major)
+        return replace(found, hosted=self.interpreter.runtimes)
+
+    def any_toolchain(self) -> Toolchain | None:
+        """Where nothing has to be built, a compiler is useful (for the shim) but not needed."""
+        try:
+            return self.toolchain
+        except SanitizeError:
+            return installed_toolchain()
+
+    def products(self) -> Iterator[Product]:
+        request = self.request
+        for source in dict.fromkeys(request.sources):
+            yield from self._named(source)
+        if not request.sources:
+            yield from self._implied()
+        for path in dict.fromkeys(request.native):
+            yield self._native(path)
+
+    def _named(self, source: str) -> Iterator[Product]:
+        if self.request.mode is BuildMode.NEVER:
+            from pytest_sanitize.instrument.locate import locate_source
+
+            yield from self._checked(locate_source(source, self.request), required=True)
+            return
+        project = resolve_source(source, self.request, self.progress)
+        if project.python:
+            yield from self._package(project, required=True)
+        elif project.root not in (path.resolve() for path in self.request.native):
+            yield self._native(project.root)
+
+    def _implied(self) -> Iterator[Product]:
+        request = self.request
+        project = find_project(request)
+        if project and project.python and request.mode is not BuildMode.NEVER:
+            yield from self._package(project, required=not request.native)
+        elif project and project.python:
+            yield from self._found(project.root, required=not request.native)
+        elif request.native:
+            return
+        elif project:
+            yield self._native(project.root)
+        elif request.mode is BuildMode.NEVER or Tool.VALGRIND in request.tools:
+            yield from self._found(request.rootdir.resolve(), required=True)
+        elif self.needs_native_code:
+            raise SanitizeError(
+                f"there is no project at or above {request.rootdir}, so no native code to instrument", _WHAT_ELSE
+            )
+
+    def _package(self, project: Project, required: bool) -> Iterator[Product]:
+        tools = self.request.tools
+        listing = list_sources(project.root, self.request.outputs)
+        native = has_native_code(listing)
+        if native and Tool.MSAN in tools and Tool.MSAN not in self.interpreter.runtimes:
+            if not required:
+                return
+            raise _msan_refusal()
+        if native or (project.dependency and not self.needs_native_code):
+            product = build_package(project, listing, self.request, self.toolchain, self.progress)
+            if product.binaries or (project.dependency and not self.needs_native_code):
+                yield from self._checked(product, required)
+                return
+        if Tool.VALGRIND in tools:
+            yield from self._found(project.root, required)
+        elif required and self.needs_native_code:
+            reason = "its build made no binary" if native else "it has no C, C++ or Cython source"
+            raise SanitizeError(
+                f"{project_name(project.root)} has no native code for {','.join(tools)} to check: {reason}", _WHAT_ELSE
+            )
+
+    def _found(self, root: Path, required: bool) -> Iterator[Product]:
+        from pytest_sanitize.instrument.locate import locate
+
+        return self._checked(locate(root, self.request), required)
+
+    def _checked(self, product: Product, required: bool) -> Iterator[Product]:
+        tools = self.request.tools
+        wanted = set(compiled_tools(tools))
+        if Tool.MSAN in tools and Tool.MSAN not in self.interpreter.runtimes:
+            if required and any(binary.module for binary in product.binaries):
+                raise _msan_refusal()
+            product = replace(product, binaries=tuple(one for one in product.binaries if not one.module))
+        if any(wanted <= set(binary.tools) for binary in product.binaries) or (product.dependency and not wanted):
+            yield product
+        elif product.binaries and (required or any(binary.module for binary in product.binaries)):
+            shown = (f"{one.name} has {','.join(one.tools) or 'no sanitizer'}" for one in product.binaries[:3])
+            raise SanitizeError(
+                f"no binary of {product.name} is instrumented with {','.join(compiled_tools(tools))}: "
+                + "; ".join(shown),
+                "leave out --sanitize-build=never, or build with the matching -fsanitize flag"
+                if product.state == "found"
+                else "have its build call $CC and $CXX, or use --sanitize=valgrind",
+            )
+        elif required and self.needs_native_code:
+            raise SanitizeError(
+                f"no instrumented binary of {product.name} was found, in its directory or installed",
+                "build it first, or leave out --sanitize-build=never",
+            )
+
+    def _native(self, path: Path) -> Product:
+        from pytest_sanitize.instrument.native_trees import prepare_native
+
+        builds = self.request.mode is not BuildMode.NEVER and path.is_dir()
+        return prepare_native(path, self.request, self.toolchain if builds else self.any_toolchain(), self.progress)
+
+
+def _msan_refusal() -> SanitizeError:
+    return SanitizeError(
+        "msan cannot check a Python extension: it needs all code in the process instrumented, CPython included",
+        "use --sanitize=valgrind for uninitialised values; msan works for executables (--sanitize-native)",
+    )
+
+
+def _notes(products: Sequence[Product], tools: Sequence[Tool]) -> Iterator[str]:
+    wanted = compiled_tools(tools)
+    found = [binary for product in products if product.site or not product.native for binary in product.binaries]
+    if plain := [binary.name for binary in found if not set(wanted) <= set(binary.tools)]:
+        yield f"not instrumented with {','.join(wanted)}: {_some(plain)}"
+    if bare := [binary.name for binary in found if (info := remembered_info(binary.path)) and not info.debug]:
+        yield f"no debug information, so findings there have no line: {_some(bare)}"
+    if Tool.VALGRIND in tools and not any(product.binaries for product in products):
+        yield "no binary of the project was found; name an installed one: --sanitize-build=never --sanitize-source=NAME"
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

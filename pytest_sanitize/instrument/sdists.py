@@ -1,0 +1,170 @@
+"""What `--sanitize-source` names: a directory, or an sdist that is unpacked, and first downloaded if need be."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import sys
+from pathlib import Path
+
+from pytest_sanitize.errors import SanitizeError
+from pytest_sanitize.instrument import cache
+from pytest_sanitize.instrument.discovery import Project, is_native_project, is_python_project
+from pytest_sanitize.instrument.process import Progress, run_logged
+from pytest_sanitize.instrument.products import BuildMode, BuildRequest
+from pytest_sanitize.instrument.records import file_sizes, is_whole
+
+UNPACKED_LIMIT = 4 << 30
+_ARCHIVES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar", ".zip")
+_FORMS = "give --sanitize-source a project's directory, an sdist, or a requirement such as ujson==5.1.0"
+
+
+def local_path(source: str, request: BuildRequest) -> Path | None:
+    """None for a requirement. A bare name is one, unless it also names a project here."""
+    looks_like_path = "://" not in source and "@" not in source.partition("/")[0]
+    looks_like_path &= "/" in source or source.startswith((".", "~")) or source.lower().endswith((*_ARCHIVES, ".whl"))
+    for base in (request.invocation_dir, request.rootdir):
+        try:
+            path = (base / Path(source).expanduser()).resolve(strict=True)
+        except (OSError, RuntimeError, ValueError):
+            continue
+        if looks_like_path or (path.is_dir() and (is_python_project(path) or is_native_project(path))):
+            return path
+    if looks_like_path:
+        raise SanitizeError(f"{source} does not exist", _FORMS)
+    return None
+
+
+def resolve_source(source: str, request: BuildRequest, progress: Progress) -> Project:
+    path = local_path(source, request)
+    try:
+        if path is None:
+            return _unpack(_download(source, request, progress))
+        if not path.is_dir():
+            return _unpack(path)
+    except OSError as error:
+        raise SanitizeError(f"cannot unpack {source}: {error}", "check the file, and the room on the disk") from None
+    python = is_python_project(path)
+    if not python and not is_native_project(path):
+        raise SanitizeError(
+            f"{path} is no project: it has no setup.py, CMakeLists.txt, meson.build, or pyproject.toml with a "
+            "[project] or [build-system] table",
+            _FORMS,
+        )
+    return Project(path, python)
+
+
+def _pinned(source: str) -> str:
+    """A bare name means the version that the application has installed."""
+    if re.fullmatch(r"[\w.-]+", source):
+        from importlib import metadata
+
+        try:
+            return f"{source}=={metadata.version(source).partition('+')[0]}"
+        except metadata.PackageNotFoundError:
+            pass
+    return source
+
+
+def _download(source: str, request: BuildRequest, progress: Progress) -> Path:
+    requirement = _pinned(source.strip())
+    with cache.locked_entry("download-" + cache.digest(requirement, sys.version_info[:2])) as entry:
+        sizes = cache.load(entry / "ready")
+        refresh = request.mode is BuildMode.ALWAYS and not re.search(r"==[\w.]+$", requirement)
+        if refresh or not sizes or not is_whole(entry / "files", sizes):
+            cache.empty(entry)
+            _fetch(requirement, entry, request, progress)
+            sizes = file_sizes(entry / "files")
+            if len(sizes) != 1:
+                raise SanitizeError(f"pip found no sdist to download for {requirement}", _FORMS)
+            cache.store(entry / "ready", sizes)
+        return entry / "files" / str(next(iter(sizes)))
+
+
+def _fetch(requirement: str, entry: Path, request: BuildRequest, progress: Progress) -> None:
+    from packaging.requirements import InvalidRequirement, Requirement
+
+    from pytest_sanitize.instrument.environments import installer_environment, pip_program
+
+    options = [] if request.isolated else ["--no-build-isolation"]
+    if not re.match(r"[a-z+]+://", requirement):
+        try:
+            options += ["--no-binary", Requirement(requirement).name]
+        except InvalidRequirement:
+            raise SanitizeError(f"{requirement!r} is neither a path nor a requirement", _FORMS) from None
+    progress(f"downloading the sources of {requirement}")
+    log = entry / "download.log"
+    pip = [sys.executable, pip_program(log, progress)]
+    run_logged(
+        [*pip, "download", "--no-deps", *options, "--dest", entry / "files", "--", requirement],
+        entry,
+        installer_environment(entry),
+        log,
+        f"downloading the sources of {requirement}",
+        progress,
+        "check the name, the version and the network, or give --sanitize-source the path of an sdist",
+    )
+
+
+def _file_hash(path: Path) -> str:
+    hashed = hashlib.sha256()
+    with path.open("rb") as stream:
+        while block := stream.read(1 << 20):
+            hashed.update(block)
+    return hashed.hexdigest()[:20]
+
+
+def _unpack(archive: Path) -> Project:
+    if not archive.name.lower().endswith(_ARCHIVES):
+        if archive.suffix == ".whl":
+            raise SanitizeError(
+                f"{archive.name} is a wheel, which holds no source to instrument",
+                "name its sdist; or install it and pass --sanitize=valgrind --sanitize-build=never with its name",
+            )
+        raise SanitizeError(f"{archive} is no sdist", _FORMS)
+    content = cache.remembered(("archive", archive, cache.signature(archive)), lambda: _file_hash(archive))
+    with cache.locked_entry(f"sdist-{content}") as entry:
+        files, sizes = entry / "files", cache.load(entry / "ready")
+        if not sizes or not is_whole(files, sizes):
+            cache.empty(entry)
+            files.mkdir()
+            _extract(archive, files)
+            cache.store(entry / "ready", file_sizes(files))
+    for root in (files, *sorted(files.iterdir())):
+        if root.is_dir() and is_python_project(root):
+            return Project(root, dependency=True)
+    raise SanitizeError(f"{archive.name} holds no setup.py or pyproject.toml", _FORMS)
+
+
+def _extract(archive: Path, into: Path) -> None:
+    import lzma
+    import tarfile
+    import zipfile
+    import zlib
+
+    def check(size: int, name: str) -> None:
+        if size > UNPACKED_LIMIT:
+            raise SanitizeError(f"{archive.name} unpacks to more than 4 GB", "unpack it, and name the directory")
+        if not (into / name).resolve().is_relative_to(into):
+            raise SanitizeError(f"{archive.name} reaches outside its own folder: {name}", "do not trust this file")
+
+    total = 0
+    try:
+        if archive.suffix.lower() == ".zip":
+            with zipfile.ZipFile(archive) as zipped:
+                for item in zipped.infolist():
+                    check(total := total + item.file_size, item.filename)
+                    Path(zipped.extract(item, into)).chmod(0o700)
+            return
+        with tarfile.open(archive) as tar:
+            if hasattr(tarfile, "data_filter"):  # Since 3.10.12 and 3.11.4.
+                tar.extraction_filter = tarfile.data_filter
+            for member in tar:
+                check(total := total + member.size, member.name)
+                if member.issym() or member.islnk():
+                    check(total, str(Path(member.name).parent / member.linkname if member.issym() else member.linkname))
+                if not member.isdev():
+                    tar.extract(member, into, set_attrs=not member.isdir())
+    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError) as error:
+        reason = str(error).splitlines()[0].rstrip(":")
+        raise SanitizeError(f"{archive} is damaged, or no archive: {reason}", "download it again") from None

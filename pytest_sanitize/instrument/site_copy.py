@@ -1,0 +1,95 @@
+"""Keeping the unpacked wheel true to files whose edits rebuild nothing, such as tests inside the package."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Mapping
+from itertools import takewhile
+from pathlib import Path
+from posixpath import basename, dirname, join
+
+from pytest_sanitize.instrument import cache
+from pytest_sanitize.instrument.records import Record, file_sizes, is_whole
+from pytest_sanitize.instrument.sources import Hashes, Listing, content_hash, is_large
+
+
+def shipped_files(site: Path, states: Mapping[str, str]) -> dict[str, list[str]]:
+    """For each source that the wheel holds unchanged: its state, then its names in the wheel."""
+    by_name: dict[str, list[str]] = {}
+    for name in states:
+        by_name.setdefault(basename(name), []).append(name)
+    shipped: dict[str, list[str]] = {}
+    for path in sorted(site.rglob("*")):
+        target = str(path.relative_to(site))
+        if path.name not in by_name or not path.is_file() or ".dist-info/" in target:
+            continue
+        size = path.stat().st_size
+        if is_large(target, size):
+            equal = [name for name in by_name[path.name] if states[name].startswith(f"{size}:")]
+        else:
+            state = content_hash(path.read_bytes())
+            equal = [name for name in by_name[path.name] if states[name] == state]
+        if equal:
+            # Many an `__init__.py` is empty, so the longest shared tail decides.
+            name = max(equal, key=lambda name: (_shared_tail(name, target), -len(name)))
+            shipped.setdefault(name, [states[name]]).append(target)
+    return shipped
+
+
+def _shared_tail(one: str, other: str) -> int:
+    pairs = zip(reversed(one.split("/")), reversed(other.split("/")), strict=False)
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def package_folders(shipped: Mapping[str, list[str]]) -> dict[str, str]:
+    return {dirname(name): dirname(entry[1]) for name, entry in shipped.items() if dirname(name) and dirname(entry[1])}
+
+
+def _counterpart(name: str, folders: Mapping[str, str]) -> str | None:
+    folder = dirname(name)
+    while folder and folder not in folders:
+        folder = dirname(folder)
+    return join(folders[folder], name[len(folder) + 1 :]) if folder else None
+
+
+def unshipped_files(shipped: Mapping[str, list[str]], listing: Listing) -> list[str]:
+    folders = package_folders(shipped)
+    return [name for name in listing.files if name not in shipped and _counterpart(name, folders)]
+
+
+def current_entry(entry: Path, record: Record, listing: Listing, hashes: Hashes) -> Path:
+    """The build's entry, or a copy of it with the checkout's later changes. A run may be using the entry itself."""
+    changes: dict[str, tuple[str, str | None]] = {}
+    for name, (state, *targets) in record.shipped.items():
+        if name not in record.inputs and (now := hashes.of(name)) != state:
+            changes.update((target, (name, now)) for target in targets)
+    folders, known = package_folders(record.shipped), {*record.shipped, *record.unshipped}
+    for name in listing.files:
+        if name not in known and (target := _counterpart(name, folders)) and f"site/{target}" not in record.sizes:
+            changes[target] = name, hashes.of(name)
+    if not changes:
+        return entry
+    with cache.locked_entry(f"{entry.name}-{cache.digest(sorted(changes.items()))}") as copy:
+        sizes = cache.load(copy / "ready")
+        if not sizes or not is_whole(copy, sizes):
+            cache.empty(copy)
+            for name in record.sizes:
+                (copy / name).parent.mkdir(parents=True, exist_ok=True)
+                if name.removeprefix("site/") not in changes:
+                    _share(entry / name, copy / name)
+            for target, (name, now) in changes.items():
+                if now:
+                    (copy / "site" / target).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copy(listing.root / name, copy / "site" / target)
+            cache.store(copy / "ready", file_sizes(copy))
+    for older in entry.parent.glob(f"{entry.name}-*"):
+        cache.discard(older.name)
+    return copy
+
+
+def _share(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy(source, target)
