@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from pytest_sanitize.model import Finding, Role, Stack
 from pytest_sanitize.parse.leaks import DETECTED
-from pytest_sanitize.parse.reader import SIGNAL_KINDS, error_first
+from pytest_sanitize.parse.reader import SIGNAL_KINDS, UNNAMED_SIGNAL, error_first
+from pytest_sanitize.parse.rust import CONSEQUENCES
 
-_ABORTING = ("glibc", "cxx", "rust")
+_ABORTING = ("glibc", "cxx", "rust", "asan", "go")
 
 
 def join(first: Finding, second: Finding) -> Finding | None:
@@ -19,9 +20,17 @@ def join(first: Finding, second: Finding) -> Finding | None:
     if first.tool == second.tool == "glog" and first.kind == second.kind and first.message == second.message:
         # Ray prints each crash to standard error and again to its log. The message holds the time.
         return max(first, second, key=lambda finding: len(finding.stacks[0].frames)) if "time=" in first.raw else None
-    aborts = first.tool in _ABORTING or first.kind == "check-failed"
-    if aborts and second.kind == "abort":
-        return replace(first, stacks=_stacks(first, second), raw=raw)
+    if first.tool == second.tool == "valgrind" and second.kind in ("segv", "bus"):
+        fatal_access = first.kind.startswith("invalid-") and first.stacks[0].frames[:1] == second.stacks[0].frames[:1]
+        return replace(first, raw=raw) if fatal_access else None
+    if first.tool == second.tool == "rust" and second.message.startswith(CONSEQUENCES):
+        return replace(first, raw=raw)
+    aborts = first.tool in _ABORTING or first.kind in ("check-failed", "abort")
+    if first.tool != second.tool or first.kind == "check-failed":
+        if second.kind == UNNAMED_SIGNAL and (aborts or first.kind in SIGNAL_KINDS) and first.tool != "faulthandler":
+            return replace(first, stacks=_stacks(first, second), raw=raw)
+        if aborts and first.kind != "abort" and second.kind == "abort":
+            return replace(first, stacks=_stacks(first, second), raw=raw)
     if first.kind == second.kind and first.kind in SIGNAL_KINDS and first.tool != second.tool:
         if first.tool == "faulthandler" and any(frame.line for frame in second.stacks[0].frames):
             first, second = second, first
@@ -36,4 +45,6 @@ def _stacks(first: Finding, second: Finding) -> tuple[Stack, ...]:
         return error_first(stack for stack in (known, replace(told, role=Role.PYTHON), *others) if stack.frames)
     if len(known.frames) <= 1:  # At most the place that the message named.
         return (replace(told, frames=known.frames + told.frames), *others)
+    if any(frame.line for frame in told.frames) and not any(frame.line for frame in known.frames):
+        return (told, *others)
     return (known, *others)

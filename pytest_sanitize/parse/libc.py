@@ -53,7 +53,8 @@ class HeapReader(Reader):
 class AssertReader(Reader):
     cues = ("ssertion ",)
     headline = re.compile(
-        r":(?P<line>\d{1,9}): (?:(?P<function>[^`]{1,2000}?): )?(?:[Aa]ssertion|libc\+\+ Hardening assertion) "
+        r"(?<=[A-Za-z+]):(?P<line>\d{1,9}): (?:(?P<function>[^`]{1,2000}?):? )??"
+        r"(?:Assertion|libc\+\+ Hardening assertion) "
         r"(?P<quote>[`'\"\u2018]?)(?P<test>.{1,1000}?)['`\"\u2019]? failed(?:\.|$|: )"
         r"|Assertion failed: \(?(?P<test2>.{1,1000}?)\)?, (?:function (?P<function2>.{1,300}?), )?"
         r"file (?P<file2>.{1,500}?), line (?P<line2>\d{1,9})"
@@ -85,7 +86,9 @@ class AssertReader(Reader):
         if file == "malloc.c" and function in ("sysmalloc", "sYSMALLOc", "_int_malloc", "_int_free", "__libc_malloc"):
             return self.build("glibc", "heap-corruption", f"malloc's own assertion failed in {function}")
         self.begin(Role.ERROR).add(Frame(function, file or None, int(part("line") or 0) or None))
-        from_cxx_library = part("quote") == "'" or not (part("quote") or colon or part("file3"))
+        from_cxx_library = not (
+            part("quote") == "`" or part("file3") or (colon and part("line") == self._match["line"])
+        )
         return self.build(
             "cxx" if from_cxx_library else "glibc", "assertion-failed", f"assertion `{part('test')}` failed"
         )

@@ -27,6 +27,7 @@ _PREFIX = re.compile(
     r"|\((?:[\w.:<>-]{1,80} )?pid=\w{1,12}(?:, ip=[\w.:]{1,45})?\)"  # Ray
     r"|\[(?:gw\d{1,4}|rank ?\d{1,5}|\d{1,5},\d{1,5}|pod/[\w./-]{1,200})\](?:<std(?:err|out)>)?:?"  # xdist, MPI, kubectl
     r"|[A-Za-z][\w.-]{0,60} {1,40}\|(?= |$)"  # Compose
+    r"|#\d{1,3}(?= \d{1,5}\.\d{1,3}(?: |$))"  # BuildKit, whose seconds follow
     r"|(?<![ ] )\d{1,5}:(?=\s|$)"  # CTest, srun
     r") ?"
     rf"|[A-Z][a-z]{{2}} [ \d]\d {_CLOCK} \S{{1,80}} (?P<unit>[^\s:]{{1,80}}):(?: |$)"  # syslog
@@ -36,6 +37,8 @@ _PREFIX = re.compile(
     rf"|\[(?:{_DATE}[T ])?{_CLOCK}{_ZONE}\]:?(?: |$)"
     rf"|(?:{_DATE}[T ])?{_CLOCK}{_ZONE}(?: std(?:out|err) [FP])?(?: {{1,2}}|$)"
     r"|\[ {0,6}\d{1,7}\.\d{3,9}\](?: |$)"  # dmesg
+    r"|\d{1,5}\.\d{1,3}(?: |$)"
+    rf"|[^\t]{{1,120}}\t[^\t]{{1,120}}\t(?={_DATE}T)"  # `gh run view --log`
     r"|##\[(?:error|warning|debug)\]"
     r"|E(?: {3}|$)"  # pytest
     r"| {0,3}>(?: |$|(?=>))"  # Markdown, e-mail

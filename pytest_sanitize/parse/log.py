@@ -6,13 +6,19 @@ from collections.abc import Iterable, Iterator
 
 from pytest_sanitize.model import Finding
 from pytest_sanitize.parse.faulthandler import FaulthandlerReader
+from pytest_sanitize.parse.gdb import GdbReader
+from pytest_sanitize.parse.glog import CheckReader, SignalReader
+from pytest_sanitize.parse.go import GoReader
 from pytest_sanitize.parse.leaks import LeakReader
 from pytest_sanitize.parse.libc import AssertReader, HeapReader, TerminateReader
+from pytest_sanitize.parse.lldb import LldbReader
 from pytest_sanitize.parse.memory import MemoryReader
 from pytest_sanitize.parse.reader import Reader
+from pytest_sanitize.parse.rust import RustReader
 from pytest_sanitize.parse.scanner import Scanner
 from pytest_sanitize.parse.startup import startup_hint
 from pytest_sanitize.parse.ubsan import UbsanReader
+from pytest_sanitize.parse.valgrind_text import ValgrindReader
 from pytest_sanitize.parse.valgrind_xml import ValgrindXmlReader
 
 __all__ = ["parse_chunks", "parse_text", "startup_hint"]
@@ -27,6 +33,13 @@ FORMATS: tuple[type[Reader], ...] = (
     TerminateReader,
     AssertReader,
     HeapReader,
+    ValgrindReader,
+    RustReader,
+    LldbReader,
+    GdbReader,
+    SignalReader,
+    CheckReader,
+    GoReader,
 )
 
 

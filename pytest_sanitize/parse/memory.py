@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from pytest_sanitize.model import Finding, Role
-from pytest_sanitize.parse.reader import kebab, signal_kind
+from pytest_sanitize.parse.reader import kebab, signal_kind, sized
 from pytest_sanitize.parse.sanitizer import NAME, TOOLS, SanitizerReader
 
 # Headlines that are sentences. The names are those of the SUMMARY line, which a cut report lacks.
@@ -25,6 +25,7 @@ _SENTENCES = {
     "invalid alignment requested in aligned_alloc": "invalid-aligned-alloc-alignment",
     "invalid alignment requested in posix_memalign": "invalid-posix-memalign-alignment",
     "bad parameters to __sanitizer_annotate": "bad-sanitizer-annotate-contiguous-container",
+    "UMR": "use-of-uninitialized-value",
     "access-violation": "segv",
     "int-divide-by-zero": "fpe",
     "illegal-instruction": "ill",
@@ -47,6 +48,8 @@ _SENTENCES = {
 _KIND = (
     rf"(?:{'|'.join(_SENTENCES)}|SEGV|ABRT|FPE|BUS|ILL|TRAP|(?!undefined-b)[a-z_]{{2,20}}(?:-[a-z_]{{1,40}}){{1,6}})"
 )
+_NEW_KIND = r"(?<=ThreadSanitizer: )[a-z][a-z -]{3,80}(?= \(pid=)"
+_UNNAMED = "memory-error"
 _ACCESS = re.compile(r"\b((?:READ|WRITE) of size \d+) at (0x[0-9a-f]+)")
 _RACING = re.compile(
     r"((?:Previous )?(?:[Aa]tomic )?(?:[Rr]ead|[Ww]rite)) of size (\d+) at \w+ by (main thread|thread T\d+)"
@@ -76,19 +79,25 @@ def _bytes(count: str) -> str:
 
 
 class MemoryReader(SanitizerReader):
-    cues = ("Sanitizer",)
+    cues = ("Sanitizer", " of size ")
     headline = re.compile(
-        rf"(?:==\d+== ?)?(?:(?:ERROR|WARNING|(?P<summary>SUMMARY)): )?{NAME}:? (?P<what>(?P<kind>{_KIND})(?![\w-]).*)"
+        rf"(?:==\d+== ?)?(?:(?:ERROR|WARNING|(?P<summary>SUMMARY)): )?{NAME}:? (?P<what>(?P<kind>{_KIND}|{_NEW_KIND})(?![\w-]).*)"
+        # The line after a headline that was not pasted.
+        r"|(?P<access>READ|WRITE) of size \d+ at 0x[0-9a-f]+ thread T"
+        r"|(?<![a-z] )(?:Read|Write|Atomic (?:read|write)) of size \d+ at 0x[0-9a-f]+ by (?:main )?thread"
     )
 
     def __init__(self, headline: re.Match[str]) -> None:
         super().__init__(headline)
-        self._tool = TOOLS[headline["name"]]
-        self._kind = _kind(headline["kind"])
-        self._what = headline["what"]
         self._accesses: list[str] = []
         self._place = ""
         self._headless = bool(headline["summary"])
+        if headline["name"]:
+            self._tool, self._kind, self._what = TOOLS[headline["name"]], _kind(headline["kind"]), headline["what"]
+        else:
+            self._tool, self._kind = ("asan", _UNNAMED) if headline["access"] else ("tsan", "data-race")
+            self._what = ""
+            self.detail(headline.string)
         # Prose and command lines name sanitizers too: "AddressSanitizer use-after-free in parser".
         self._mention = headline.start() == headline.start("name") and " 0x" not in self._what
         if self._headless:
@@ -105,7 +114,15 @@ class MemoryReader(SanitizerReader):
         words = re.match(_KIND, summary["rest"])
         if TOOLS[summary["name"]] != self._tool or not words:
             return False
+        if self._kind == _UNNAMED:
+            self._kind = _kind(words[0])
         return _kind(words[0]) == self._kind
+
+    def claims(self, text: str) -> bool:
+        if "Sanitizer" in text:
+            return super().claims(text)
+        is_access = _ACCESS.search(text) or _RACING.search(text)
+        return bool(is_access) and self.summary is None and not self.stacks[0].frames
 
     def affinity(self, text: str) -> int:
         access = _ACCESS.search(text)
@@ -130,8 +147,8 @@ class MemoryReader(SanitizerReader):
         elif match := _SIGNAL_ACCESS.search(text):
             self._accesses = [] if match[1] == "UNKNOWN" else [match[1]]
         elif match := _REGION.search(text):
-            freed = "freed " if self._kind in ("heap-use-after-free", "double-free") else ""
-            region = f"a {freed}{match[3]}-byte region" if match[3] else f"the global '{match[4]}'"
+            freed = self._kind in ("heap-use-after-free", "double-free")
+            region = f"{sized(match[3], freed)} region" if match[3] else f"the global '{match[4]}'"
             self._place = self._place or f"{_bytes(match[1])} {_SIDES.get(match[2], match[2])} {region}"
         elif match := _VARIABLE.search(text):
             side = "inside" if "inside" in match[4] else "before" if "underflows" in match[4] else "past the end of"
@@ -141,7 +158,7 @@ class MemoryReader(SanitizerReader):
         elif match := _TYPE_SIZE.search(text):
             self._accesses = [*self._accesses[:1], f"{match[1]} as {_bytes(match[2])}"]
         elif match := _RACE_PLACE.search(text):
-            self._place = f"in the {match[1]}" if match[1] else f"in a {match[2]}-byte heap block"
+            self._place = f"in the {match[1]}" if match[1] else f"in {sized(match[2])} heap block"
         elif match := _CYCLE.search(text):
             self._place = "cycle " + re.sub(r" \(0x\w+\)", "", match[1])
         elif match := _ORIGIN.search(text):
@@ -151,6 +168,8 @@ class MemoryReader(SanitizerReader):
     def finding(self) -> Finding | None:
         if self._mention and not self.stacks[0].frames:
             return None
+        if self._kind == _UNNAMED and any(stack.role is Role.FREED for stack in self.stacks):
+            self._kind = "heap-use-after-free"
         if self.summary:
             self.use_summary_place(re.sub(rf"^{_KIND}(?: \([a-z][^)+]*\))*", "", self.summary))
         return self.build(self._tool, self._kind, self._message(), self.python_stacks())
@@ -163,7 +182,8 @@ class MemoryReader(SanitizerReader):
                 return f"{self._accesses[0] if self._accesses else 'access'} at address {number:#x}{near_null}"
             if self._kind in ("abort", "fpe", "ill", "trap"):
                 return f"SIG{self._what.partition(' ')[0]}"
-        what = _NOISE.sub("", self._what)
+        what = re.sub(rf"^{self._kind}:? (?=\S)", "", _NOISE.sub("", self._what))
+        what = what[1:-1] if re.fullmatch(r"\([^()]*\)", what) else what
         told_by_kind = kebab(what) in (self._kind, f"attempting-{self._kind}")
         parts = self._accesses or ([] if told_by_kind and self._place else [what])
         return ", ".join(filter(None, [*parts, self._place])) or self._kind.replace("-", " ")

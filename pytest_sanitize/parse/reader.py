@@ -15,6 +15,7 @@ LONGEST_MESSAGE = 500
 
 _SIGNAL_KINDS = {"SEGV": "segv", "ABRT": "abort", "FPE": "fpe", "BUS": "bus", "ILL": "ill", "TRAP": "trap"}
 SIGNAL_KINDS = frozenset(_SIGNAL_KINDS.values())
+UNNAMED_SIGNAL = "crash"  # The kind of a backtrace whose signal is not in the log.
 
 
 def signal_kind(name: str) -> str | None:
@@ -23,6 +24,12 @@ def signal_kind(name: str) -> str | None:
 
 def kebab(words: str) -> str:
     return "-".join(re.findall(r"[a-z0-9]+", words.lower()))[:60].strip("-")
+
+
+def sized(size: str, freed: bool = False) -> str:
+    """`a 16-byte`, `an 8-byte`, `a freed 8-byte`."""
+    vowel = size.startswith("8") or (len(size) % 3 == 2 and size.startswith(("11", "18")))
+    return f"{'a freed' if freed else 'an' if vowel else 'a'} {size}-byte"
 
 
 @dataclass

@@ -49,14 +49,14 @@ _TITLES = tuple(
 _ASIDE = re.compile(
     r"(?i:hint): |<empty stack>|failed to restore the stack|can ?not provide additional info|^\s*={10,}$"
     r"|This frame has \d+ object|^\s*\[\d+, \d+\) '|longjmp and C\+\+ exceptions|Location is |Cycle in lock order"
-    r"|object passed to delete|(?:size|alignment) of the (?:de)?allocated type|Objects leaked above|^0x\w+ \(\d+ bytes\)"
-    r"|^\s*\[\d\] size=|These globals were registered"
+    r"|object passed to delete|(?:size|alignment) of the (?:de)?allocated type|Objects leaked above"
+    r"|^0x\w+ \(\d+ bytes\)|^\s*\[\d\] size=|These globals were registered"
 )
 _SHADOW = re.compile(
     r"Shadow bytes? |^\s*(?:=>)?0x[0-9a-f]+:(?:[ \[\]][0-9a-f]{2}){8}"
     r"|^\s*[A-Za-z ]{5,30}: +[0-9a-f]{2}\b"
 )
-_SUMMARY_PLACE = re.compile(r"(?P<place>[^ ].*?)(?: in(?: (?P<function>.*))?)?$")
+_SUMMARY_PLACE = re.compile(r"(?P<place>[^ ].*?)(?: in$| in (?P<function>.*)|(?<=\d) (?P<old>[^(\d].*)|$)")
 
 
 class SanitizerReader(Reader):
@@ -119,11 +119,13 @@ class SanitizerReader(Reader):
         parts = _SUMMARY_PLACE.match(place.strip())
         if self.stacks[0].frames or not parts:
             return
-        frame = describe(f"{parts['function'] or '??'} {parts['place']}")
+        frame = describe(f"{parts['function'] or parts['old'] or '??'} {parts['place']}")
         if frame.line or frame.module:
             self.stacks[0].add(frame)
 
     def _take_frame(self, text: str, number: int, frame: Frame) -> bool:
+        if self.wants_earlier_lines and number > 0 and self.stack is self.stacks[0] and not self.stack.frames:
+            self.open_stack(Role.THREAD, "a stack whose beginning is missing")
         if self.stack and number < self._number + (number == 0):
             self.stack = None  # A stack with no title is another process's.
         if not self.stack:

@@ -19,6 +19,7 @@ _LONGEST_PENDING = 1 << 20
 _LINES_BEFORE_CUE = 8
 _EARLIER_LINES = 120
 _ECHO_DISTANCE = 12
+_SURELY_A_FRAME = re.compile(r"\s*(?:#\d|File \"|by 0x|@ )")
 _UNIQ_COUNT = re.compile(r" {1,6}(\d{1,6}) ")
 # A report inside a JSON string, a Python repr or a syslog record.
 _FOLDED = re.compile(r"(?:\\n|#012)(?:\s*#\d+ |\\n|#012|\\t|#011|==\d+==|  File |  what\(\))")

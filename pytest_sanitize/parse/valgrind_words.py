@@ -6,6 +6,7 @@ import re
 
 from pytest_sanitize.model import Role
 from pytest_sanitize.parse.leaks import amount
+from pytest_sanitize.parse.reader import sized
 
 _COUNT = r"[\d,]{1,26}"
 LEAK = (
@@ -78,8 +79,8 @@ def role_after(sentence: str) -> Role | None:
 def detail(sentence: str) -> str | None:
     """What an auxiliary sentence adds to the message."""
     if block := _BLOCK.search(sentence):
-        distance, freed = _number(block[1]), "freed " if block[4] == "free" else ""
-        return f"{distance} byte{'' if distance == 1 else 's'} {block[2]} a {freed}{_number(block[3])}-byte block"
+        distance, size = _number(block[1]), sized(str(_number(block[3])), freed=block[4] == "free")
+        return f"{distance} byte{'' if distance == 1 else 's'} {block[2]} {size} block"
     if origin := re.search(r"Uninitialised value was (created by .*)", sentence):
         return origin[1]
     if address := re.search(r"Address (0x\w+) is not stack", sentence):

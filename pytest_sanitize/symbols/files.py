@@ -12,7 +12,7 @@ from pytest_sanitize.symbols import cython
 from pytest_sanitize.symbols.project import Project, SourceTree
 from pytest_sanitize.symbols.source import Source
 
-_MOST_INDEXED = 200_000
+_MOST_INDEXED = 100_000
 _NOT_SOURCES = ("site-packages", "dist-packages", "node_modules", "__pycache__")
 
 
@@ -35,15 +35,19 @@ class Files:
     def search(self, name: str) -> File | None:
         """The project's file whose path ends most like `name`, which comes from another directory or machine."""
         parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".", "..")]
-        scored = sorted(((_shared_ending(path.parts, parts), path) for path in self._named(parts[-1:])), reverse=True)
-        if not scored:
+        if not parts:
             return None
-        best = [path for score, path in scored if score == scored[0][0]]
-        # The same ending in several places: only a path that is matched whole settles it.
-        found = [self.locate(str(path)) for path in best]
-        whole = {file for file in found if len(Path(file.stable).parts) <= scored[0][0]}
-        choice = whole or set(found)
-        return choice.pop() if len(choice) == 1 else None
+        for start in range(max(0, len(parts) - 12), len(parts) - 1):
+            for root in filter(None, (tree.root for tree in self._trees)):
+                if _is_file(path := root.joinpath(*parts[start:])):
+                    return self.locate(str(path))
+        scores = {self.locate(str(path)): shared_ending(path.parts, parts) for path in self._named(parts[-1])}
+        best = max(scores.values(), default=0)
+        found = [file for file, score in scores.items() if score == best]
+        # A file name alone proves little, unless that is all there is of one of the two paths.
+        whole = [file for file in found if len(Path(file.stable).parts) <= best]
+        choice = whole or (found if best >= min(2, len(parts)) else [])
+        return choice[0] if len(choice) == 1 else None
 
     def _locate(self, name: str) -> File:
         if not os.path.isabs(name):
@@ -85,7 +89,7 @@ class Files:
         relative = _under(path, self._rootdirs)
         return relative.as_posix() if relative else str(path)
 
-    def _named(self, names: list[str]) -> list[Path]:
+    def _named(self, wanted: str) -> list[Path]:
         if self._index is None:
             self._index = {}
             left = _MOST_INDEXED
@@ -98,7 +102,7 @@ class Files:
                     left -= len(files) + 20
                     if left < 0:
                         break
-        return [Path(directory, name) for name in names for directory in self._index.get(name, ())]
+        return [Path(directory, wanted) for directory in self._index.get(wanted, ())]
 
 
 def _spellings(directory: Path) -> tuple[Path, ...]:
@@ -113,6 +117,6 @@ def _is_file(path: Path) -> bool:
     return os.path.isfile(path)  # Path.is_file raises for a name that is too long.
 
 
-def _shared_ending(ours: tuple[str, ...], theirs: list[str]) -> int:
+def shared_ending(ours: tuple[str, ...], theirs: list[str]) -> int:
     pairs = list(zip(reversed(ours), reversed(theirs), strict=False))
     return next((count for count, (one, other) in enumerate(pairs) if one != other), len(pairs))

@@ -13,6 +13,7 @@ from typing import Protocol
 from pytest_sanitize.model import Frame
 from pytest_sanitize.symbols import cython, runtimes
 from pytest_sanitize.symbols.files import File, Files
+from pytest_sanitize.symbols.given import GivenBinaries
 from pytest_sanitize.symbols.names import base_name, cython_name, qualified_name
 from pytest_sanitize.symbols.project import Project
 from pytest_sanitize.symbols.source import Source
@@ -150,14 +151,15 @@ class LiveOwnership:
 class LogOwnership:
     """In a parsed log: whatever is not a runtime's."""
 
-    def __init__(self, binaries: Sequence[Path], checkout: Path | None) -> None:
-        self._binaries = {path.name: str(path.absolute()) for path in binaries}
+    def __init__(self, binaries: GivenBinaries, checkout: Path | None) -> None:
+        self._binaries = binaries
         self._checkout = checkout
         self.files = Files(Project(checkout)) if checkout else None
         self._cython = _CythonLines(self.files) if self.files else None
 
     def binary(self, module: str) -> str | None:
-        return self._binaries.get(base_name(module))
+        path = self._binaries.find(module)
+        return str(path) if path else None
 
     def owns(self, module: str) -> bool:
         return not runtimes.is_runtime_module(module)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pytest_sanitize.model import Finding, Frame, Location, Role, Stack
 from pytest_sanitize.symbols.fingerprint import Fingerprints, located
+from pytest_sanitize.symbols.given import GivenBinaries
 from pytest_sanitize.symbols.names import Demangler, base_name, qualified_name
 from pytest_sanitize.symbols.ownership import LiveOwnership, LogOwnership, Ownership, Placed
 from pytest_sanitize.symbols.project import Project
@@ -26,10 +27,11 @@ class Resolver:
         symbolizer: Symbolizer | None = None,
     ) -> None:
         self._ownership: Ownership
+        self._given = GivenBinaries(() if project else binaries)
         if project:
             self._ownership = LiveOwnership(replace(project, binaries=project.binaries | frozenset(binaries)))
         else:
-            self._ownership = LogOwnership(tuple(binaries), checkout)
+            self._ownership = LogOwnership(self._given, checkout)
         self._symbolizer = symbolizer or Symbolizer()
         self._demangler = Demangler()
         self._fingerprints = Fingerprints(self._ownership.files)
@@ -50,6 +52,8 @@ class Resolver:
         return frame.own or bool(frame.module and self._ownership.owns(frame.module))
 
     def resolve(self, finding: Finding, test: str | None = None) -> Finding:
+        for module in self._given.other_builds(finding.raw):
+            finding = _without_offsets(finding, module)
         placed = [(stack.role, self._place_stack(stack, finding.tool)) for stack in finding.stacks]
         candidates = (stack for wanted in (Role.ERROR, Role.FREED) for role, stack in placed if role is wanted)
         site = next((stack for stack in candidates if located(stack)), ())
@@ -84,14 +88,14 @@ class Resolver:
         """UBSan, assert and panics state the exact line, but with the path as the compiler was given it."""
         if stated.function and tool not in ("glibc", "cxx"):
             return (stated, *frames)
-        for index, frame in enumerate(frames[:12]):
+        # The compiler may have filed UBSan's call under a neighbouring line. Frames above the stated one only report.
+        for index, frame in enumerate(frames[: 4 if tool == "ubsan" else 32]):
             inlined = self._symbolize(frame)
             for depth, candidate in enumerate(inlined):
-                if base_name(candidate.file or "") == base_name(stated.file or ""):
+                same_file = base_name(candidate.file or "") == base_name(stated.file or "")
+                if same_file and (tool == "ubsan" or candidate.line == stated.line):
                     exact = replace(candidate, line=stated.line, column=stated.column)
-                    # The compiler may have filed UBSan's call under a neighbouring line of an inlined function.
-                    before = () if tool == "ubsan" else (*frames[:index], *inlined[:depth])
-                    return (*before, exact, *inlined[depth + 1 :], *frames[index + 1 :])
+                    return (exact, *inlined[depth + 1 :], *frames[index + 1 :])
         return (replace(stated, module=frames[0].module) if tool == "ubsan" else stated, *frames)
 
     def _symbolize(self, frame: Frame) -> tuple[Frame, ...]:
@@ -112,3 +116,12 @@ class Resolver:
             module = base_name(each.module) if each.module else None
             expanded.append(replace(placed, frame=replace(placed.frame, module=module)))
         return tuple(expanded)
+
+
+def _without_offsets(finding: Finding, module: str) -> Finding:
+    def blind(frame: Frame) -> Frame:
+        return replace(frame, offset=None) if base_name(frame.module or "") == module else frame
+
+    stacks = tuple(replace(stack, frames=tuple(map(blind, stack.frames))) for stack in finding.stacks)
+    note = f"the given {module} is another build than the one in the log, so it was not used"
+    return replace(finding, stacks=stacks, notes=(*finding.notes, note))

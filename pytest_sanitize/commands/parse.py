@@ -1,0 +1,128 @@
+"""`pytest-sanitize parse`: findings from logs."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pytest_sanitize.errors import SanitizeError
+from pytest_sanitize.model import Finding, Report, Run
+from pytest_sanitize.parse.log import parse_chunks, startup_hint
+from pytest_sanitize.parse.stream import CutShort, text_pieces
+from pytest_sanitize.report import files, terminal
+from pytest_sanitize.symbols.given import find_binaries
+from pytest_sanitize.symbols.resolver import Resolver
+from pytest_sanitize.symbols.tally import Tally
+
+STANDARD_INPUT = "-"
+_SHOWN_IN_FULL = 20
+_OVERLAP = 512
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("logs", nargs="+", metavar="FILE", help="a log, plain or gzipped; - is standard input")
+    parser.add_argument(
+        "--report",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="PATH",
+        help="write the findings as .json, .xml (JUnit), .sarif, .html or .md; repeatable",
+    )
+    parser.add_argument(
+        "--binary",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="PATH",
+        help="a binary that the log names, or a directory of them, to turn bare offsets into lines; repeatable",
+    )
+    parser.add_argument(
+        "--source", type=Path, default=Path(), metavar="DIR", help="the checkout to show source from (default: .)"
+    )
+    parser.add_argument("-v", "--verbose", action="store_true", help="show every defect, frame and raw report")
+
+
+def run(options: argparse.Namespace) -> int:
+    _check(options.logs, options.report, options.source)
+    checkout = options.source.resolve()
+    tally = Tally()
+    notes: dict[str, None] = {}
+    with Resolver(None, find_binaries(options.binary), checkout) as resolver:
+        for log in options.logs:
+            for finding in parse_chunks(_read(log, notes)):
+                tally.add(resolver.resolve(finding))
+    if tally.left_out:
+        notes[f"{tally.left_out:,} more reports are left out, to bound memory: split the log to see them"] = None
+    findings = tally.findings
+    status = 1 if findings else 0
+    tools = tuple(dict.fromkeys(finding.tool for finding in findings))
+    report = Report((Run("parse", tools, status=status, job="parse", notes=tuple(notes)),), findings=findings)
+    with contextlib.suppress(BrokenPipeError):  # `| head` must not cost the report files.
+        terminal.show(_lines(findings, list(notes), options.verbose), sys.stdout)
+    files.write_reports(report, options.report, checkout)
+    return status
+
+
+def _check(logs: Sequence[str], reports: Sequence[Path], source: Path) -> None:
+    files.check_paths(reports)
+    if not source.is_dir():
+        raise SanitizeError(f"{source} is not a directory", "give --source the root of the checkout")
+    for path in (Path(log) for log in logs if log != STANDARD_INPUT):
+        if path.is_dir():
+            raise SanitizeError(f"{path} is a directory", f"name the logs in it: {path}/*")
+        if not path.exists():
+            raise SanitizeError(f"{path} does not exist", "check the path; - reads standard input")
+        if any(report.exists() and report.samefile(path) for report in reports):
+            raise SanitizeError(f"the report would overwrite the log {path}", "give --report another path")
+
+
+def _read(log: str, notes: dict[str, None]) -> Iterator[str]:
+    """The log's text. What else the user should know about it goes to `notes`."""
+    name = "standard input" if log == STANDARD_INPUT else log
+    previous = ""
+    try:
+        with contextlib.nullcontext(sys.stdin.buffer) if log == STANDARD_INPUT else open(log, "rb") as stream:
+            for piece in text_pieces(stream, name):
+                if hint := startup_hint(previous + piece):
+                    notes[f"{name}: {hint}"] = None
+                previous = piece[-_OVERLAP:]
+                yield piece
+    except CutShort:
+        if not previous:
+            raise SanitizeError(f"{name} is a damaged gzip file", "download it again") from None
+        notes[f"{name} is damaged or cut short; only the part before that was read"] = None
+    except OSError as error:
+        raise SanitizeError(f"cannot read {name}: {error.strerror}", "check the path and its permissions") from None
+
+
+def _lines(findings: Sequence[Finding], notes: Sequence[str], verbose: bool) -> Iterator[terminal.Line]:
+    for finding in findings if verbose else findings[:_SHOWN_IN_FULL]:
+        yield from terminal.finding_lines(finding, verbose)
+        yield ()
+    total = sum(finding.count for finding in findings)
+    verdict = f"{_counted(len(findings), 'defect')} in {_counted(total, 'report')}" if findings else "no findings"
+    yield terminal.line(terminal.Span(verdict, ("bold", "red" if findings else "green")))
+    places = [f"{each.location.file}:{each.location.line}" if each.location else "no location" for each in findings]
+    kind_width = max((len(finding.kind) for finding in findings), default=0)
+    place_width = min(max(map(len, places), default=0), 60)
+    for finding, place in zip(findings, places, strict=True):
+        yield terminal.line(f"{finding.kind:{kind_width}}  {place:{place_width}}  {_counted(finding.count, 'time')}")
+    if len(findings) > _SHOWN_IN_FULL and not verbose:
+        yield terminal.line(f"the first {_SHOWN_IN_FULL} are shown in full; -v shows all")
+    if any(map(_lacks_symbols, findings)):
+        notes = [*notes, "some stacks are bare offsets: name the binaries with --binary=PATH"]
+    for note in notes:
+        yield from map(terminal.line, f"note: {note}".split("\n"))
+
+
+def _lacks_symbols(finding: Finding) -> bool:
+    frames = finding.stacks[0].frames
+    return not finding.location and any(frame.own and frame.offset and not frame.function for frame in frames)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

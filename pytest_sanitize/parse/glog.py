@@ -1,0 +1,113 @@
+"""The failure handlers of glog and Abseil: signals and failed CHECKs."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from pytest_sanitize.model import Finding, Frame, Role
+from pytest_sanitize.parse.frames import describe, known
+from pytest_sanitize.parse.libc import backtrace_symbol
+from pytest_sanitize.parse.reader import UNNAMED_SIGNAL, Reader, signal_kind
+
+_FRAME = re.compile(
+    r"(?P<pc>PC: )?@ +(?:0x[0-9a-f]+|[0-9A-F]{8,16}|\(nil\))(?: +(?:\d+|\(unknown\))(?= +\S))?(?P<rest> .*)?$"
+)
+_SIGNAL = re.compile(
+    r"(?P<signal>SIG[A-Z]{3,4}) (?P<detail>\(@ ?\w+\) received by PID \d+|received at time=\d+|received by PID \d+)"
+)
+_ABORTED = r"Aborted at \d+ \(unix time\)"
+_PLACE_FIRST = re.compile(r"(\S+:\d{1,9}) +(\S.*)")
+_TRAMPOLINES = ("_sigtramp", "__restore_rt", "FailureSignalHandler")
+_TRACE_TITLE = re.compile(r"Check failure stack trace|StackTrace Information")
+
+
+def _frame(text: str) -> Frame:
+    text = text.strip()
+    if place_first := _PLACE_FIRST.fullmatch(text):
+        text = f"{place_first[2]} {place_first[1]}"
+    text = re.sub(r" at (?=\S+:\d+$)", " ", text)
+    return describe(text) if known(text) else Frame()
+
+
+class SignalReader(Reader):
+    cues = ("SIG", "(unix time)")
+    headline = re.compile(rf"(?:\*{{1,3}} )?(?:{_SIGNAL.pattern}|{_ABORTED})")
+    patience = 12
+
+    def __init__(self, headline: re.Match[str]) -> None:
+        super().__init__(headline)
+        self._signal = headline if headline["signal"] else None
+        self._stack = self.begin(Role.ERROR)
+        self._pc: Frame | None = None
+
+    def claims(self, text: str) -> bool:
+        return self._signal is None and bool(_SIGNAL.search(text))
+
+    def take(self, text: str) -> bool:
+        if self.claims(text):
+            self._signal = _SIGNAL.search(text)
+        elif not (frame := _FRAME.search(text)):
+            return False
+        elif frame["pc"]:
+            self._pc = _frame(frame["rest"] or "")
+        else:
+            self._stack.add(_frame(frame["rest"] or ""))
+        return True
+
+    def finding(self) -> Finding | None:
+        # "Aborted at" opens the report of every signal, SIGTERM included, so it names no kind.
+        kind = signal_kind(self._signal["signal"]) if self._signal else UNNAMED_SIGNAL
+        if not kind:
+            return None
+        frames = self._stack.frames
+        handler = [
+            index
+            for index, frame in enumerate(frames[:4])
+            if any(name in (frame.function or "") for name in _TRAMPOLINES)
+        ]
+        del frames[: handler[-1] + 1 if handler else 0]
+        if self._pc and self._pc.function and self._pc not in frames[:3]:
+            frames.insert(0, self._pc)
+        return self.build(
+            "glog", kind, self._signal[0].lstrip("* ") if self._signal else "the log does not name the signal"
+        )
+
+
+class CheckReader(Reader):
+    cues = ("Check fail",)
+    gate = re.compile(r"Check fail(?:ed:|ure stack trace)")
+    headline = re.compile(
+        r"(?:\bF\d{4,8} [\d:.]{8,16} +(?:\d+ )?|: F |\[\d{4}-[\d :,.-]{8,30} [CF] \d+ \d+\] |FATAL:)"
+        r"(?P<file>[^\s\]]{1,300}?)[:(](?P<line>\d{1,9})\)?[\]:] +(?P<message>.*)"
+        r"|(?:(?<!\S)(?P<file2>[^\s\[\]]{1,300}\.\w{1,3}):(?P<line2>\d{1,9})[\]:] +)?(?P<message2>Check failed: .*)"
+        r"|Check failure stack trace"
+    )
+    patience = 8
+
+    def __init__(self, headline: re.Match[str]) -> None:
+        super().__init__(headline)
+        self._message = headline["message"] or headline["message2"] or "a check failed"
+        # LOG(FATAL) does not say "Check failed"; the trace that follows it does.
+        self._sure = "Check fail" in headline.string
+        self._stack = self.begin(Role.ERROR)
+        self._traced = False
+        if file := headline["file"] or headline["file2"]:
+            self._stack.add(Frame(file=file, line=int(headline["line"] or headline["line2"])))
+
+    def claims(self, text: str) -> bool:
+        return not self._traced and bool(_TRACE_TITLE.search(text))
+
+    def take(self, text: str) -> bool:
+        if self.claims(text):
+            self._sure = self._traced = True
+        elif frame := _FRAME.search(text):
+            self._stack.add(_frame(frame["rest"] or ""))
+        elif symbol := backtrace_symbol(text.partition("] ")[0] + "]" if "] " in text else text):
+            self._stack.add(replace(symbol, function=text.partition("] ")[2] or symbol.function))
+        else:
+            return False
+        return True
+
+    def finding(self) -> Finding | None:
+        return self.build("glog", "check-failed", self._message) if self._sure else None

@@ -1,0 +1,94 @@
+"""Rust's panics. Before 1.73 the position follows the quoted message; since then it comes first."""
+
+from __future__ import annotations
+
+import re
+
+from pytest_sanitize.model import Finding, Frame, Role
+from pytest_sanitize.parse.frames import known, position
+from pytest_sanitize.parse.reader import Reader
+
+_OLD_END = re.compile(r"['\u2019], (\S.{0,500}?\.rs:\d{1,9}(?::\d{1,9})?)(?!\d)")
+_NEW_START = re.compile(r"(\S.{0,500}?:\d{1,9}:\d{1,9}):? ?(.*)")
+_FUNCTION = re.compile(r"\s*(?:\d{1,4}[:.] +(?:0x[0-9a-f]+ - )?|0x[0-9a-f]+ - )(\S.*)")
+_AT = re.compile(r"\s*at (\S.{0,1000}:\d{1,9})$")
+_END = re.compile(r"note: (?:[Rr]un with|Some details)|stack backtrace:")
+_MOST_MESSAGE_LINES = 6
+# What follows a panic that cannot unwind. It says nothing of the cause.
+CONSEQUENCES = ("panic in a function that cannot unwind", "panic in a destructor during cleanup")
+
+
+class RustReader(Reader):
+    cues = ("panic", "overflowed its stack")
+    headline = re.compile(
+        r"thread ['\u2018][^'\u2019]{0,200}['\u2019](?: \(\d+\))? "
+        r"(?:panicked at ?(?P<rest>.*)|has overflowed its stack)"
+    )
+    patience = 8
+
+    def __init__(self, headline: re.Match[str]) -> None:
+        super().__init__(headline)
+        rest = headline["rest"]
+        self._kind = "stack-overflow" if rest is None else "panic"
+        self._stack = self.begin(Role.ERROR)
+        self._stated: Frame | None = None
+        self._lines: list[str] = []
+        self._in_message = rest is not None
+        self._quoted = (rest or "").startswith(("'", "\u2018"))
+        self._in_backtrace = False
+        self._seen = 0
+        if rest is None:
+            self._lines.append(headline[0])
+        elif self._quoted:
+            self._message_line(rest[1:])
+        elif start := _NEW_START.match(rest):
+            self._state(start[1])
+            self._message_line(start[2])
+
+    def _state(self, place: str) -> None:
+        file, line, column = position(place)
+        self._stated = Frame(file=file, line=line, column=column)
+
+    def _message_line(self, text: str) -> None:
+        self._seen += 1
+        if self._quoted and (end := _OLD_END.search(text)):
+            self._state(end[1])
+            text, self._in_message = text[: end.start()], False
+        if text.strip() and len(self._lines) < _MOST_MESSAGE_LINES:
+            self._lines.append(text.strip())
+
+    def blank_line(self) -> None:
+        self._in_message = self._in_message and (self._quoted or not self._lines)
+
+    def take(self, text: str) -> bool:
+        if _END.search(text):
+            self._in_message, self._in_backtrace = False, "backtrace:" in text
+        elif self._in_backtrace:
+            return self._take_frame(text)
+        elif self._in_message and self._continues_message(text):
+            self._message_line(text)
+        else:
+            return False
+        return True
+
+    def _continues_message(self, text: str) -> bool:
+        if self._quoted:
+            return self._seen < 100
+        return not self._lines or (self._seen < _MOST_MESSAGE_LINES and bool(re.match(r"\s|left:|right:", text)))
+
+    def _take_frame(self, text: str) -> bool:
+        frames = self._stack.frames
+        if place := _AT.match(text):
+            file, line, column = position(place[1])
+            last = frames.pop() if frames and not frames[-1].line else Frame()
+            self._stack.add(Frame(last.function, file, line, column=column))
+        elif function := _FUNCTION.match(text):
+            self._stack.add(Frame(known(function[1])))
+        else:
+            return False
+        return True
+
+    def finding(self) -> Finding:
+        if self._stated:
+            self._stack.frames.insert(0, self._stated)
+        return self.build("rust", self._kind, " ".join(self._lines) or "panicked")

@@ -1,0 +1,84 @@
+"""The text output of Valgrind's Memcheck, Helgrind and DRD."""
+
+from __future__ import annotations
+
+import re
+
+from pytest_sanitize.model import Finding, Frame, Role
+from pytest_sanitize.parse import valgrind_words
+from pytest_sanitize.parse.frames import known, position
+from pytest_sanitize.parse.reader import OpenStack, Reader, signal_kind
+
+_FRAME = re.compile(r"\b(at|by) 0x[0-9A-Fa-f]+: ?(.*)")
+_PLACE = re.compile(r" \((?:(?:in|within) (?P<module>.{1,1000})|(?P<position>[^()]{1,1000}:\d{1,9}))\)$")
+_ASIDE = re.compile(
+    r"Locks held:|Observed \(incorrect\) order|Access not within|General Protection|Bad permissions|in frame #"
+)
+_MOST_WRAPS = 20
+
+
+def _frame(text: str) -> Frame:
+    place = _PLACE.search(text)
+    if not place:
+        return Frame(known(text if text.count("(") == text.count(")") else text.rpartition(" (")[0] or text))
+    file, line, _ = position(place["position"] or "")
+    return Frame(known(text[: place.start()]), file, line, place["module"])
+
+
+class ValgrindReader(Reader):
+    cues = ("at 0x",)
+    gate = re.compile(r"at 0x[0-9A-Fa-f]+:")
+    headline = re.compile(
+        "|".join((*valgrind_words.KINDS, rf"(?<![\d,]){valgrind_words.LEAK}"))
+        + r"|Process terminating with default action of signal \d+ \((?P<signal>\w+)\)"
+    )
+    patience = 30
+
+    def __init__(self, headline: re.Match[str]) -> None:
+        super().__init__(headline)
+        self._signal = headline["signal"]
+        self._what = headline.string[headline.start() :]
+        self._details: list[str] = []
+        self._stack: OpenStack | None = self.begin(Role.ERROR)
+        self._unfinished: tuple[str, int] | None = None  # A frame that may go on in the next line.
+
+    def take(self, text: str) -> bool:
+        unfinished, self._unfinished = self._unfinished, None
+        if frame := _FRAME.search(text):
+            if frame[1] == "at" and self._stack and self._stack.frames:
+                self._stack = None
+            if not self._stack:
+                return False
+            self._add(self._stack, frame[2], 0)
+        elif role := valgrind_words.role_after(text):
+            if self.stacks[0].frames:
+                self._stack = self.begin(role)
+            if (detail := valgrind_words.detail(text)) and len(self._details) < 3:
+                self._details.append(detail)
+        elif unfinished and self._stack and self._stack.frames:
+            self._stack.frames.pop()
+            gap = " " if re.match(r"\s*\((?:in |[^()]+:\d+\)$)", text) or unfinished[0].endswith("(in") else ""
+            self._add(self._stack, unfinished[0] + gap + text.strip(), unfinished[1] + 1)
+        else:
+            return bool(_ASIDE.search(text))
+        return True
+
+    def blank_line(self) -> None:
+        self._unfinished = None
+
+    def _add(self, stack: OpenStack, text: str, wraps: int) -> None:
+        frame = _frame(text)
+        stack.add(frame)
+        if not (frame.line or frame.module) and text != "???" and wraps < _MOST_WRAPS and len(text) < 4096:
+            self._unfinished = text, wraps
+
+    def finding(self) -> Finding | None:
+        if not self.stacks[0].frames:
+            return None
+        if self._signal:
+            kind = signal_kind(self._signal)
+            return self.build("valgrind", kind, self._signal) if kind else None
+        named = valgrind_words.classify(self._what)
+        if not named or (named[0] == "memory-leak" and valgrind_words.is_no_leak(named[1])):
+            return None
+        return self.build("valgrind", named[0], ", ".join((named[1], *self._details)))
