@@ -1,0 +1,129 @@
+"""Runs the tests of one build directory, inside a worker."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from functools import partial
+
+from pytest_sanitize.errors import SanitizeError
+from pytest_sanitize.model import Outcome, Tool
+from pytest_sanitize.native.batches import Attempt, Batches
+from pytest_sanitize.native.declared import DeclaredTest
+from pytest_sanitize.native.execution import Heartbeat, execute
+from pytest_sanitize.native.frameworks.protocol import Case
+from pytest_sanitize.native.rulings import Ruling, rule_on_command
+from pytest_sanitize.native.stage import Stage
+from pytest_sanitize.native.suites import Suite
+from pytest_sanitize.native.surroundings import Surroundings
+from pytest_sanitize.native.watch import Watch
+
+DEFAULT_SECONDS = 1500.0  # CTest's.
+VALGRIND_SLOWDOWN = 10
+
+
+class Runner:
+    def __init__(self, surroundings: Surroundings, stage: Stage, shared: bool) -> None:
+        self._around, self._stage, self._shared = surroundings, stage, shared
+        self._settings = surroundings.instruments.settings
+        self._batches: dict[tuple[Suite, float], Batches] = {}
+
+    def prepare(self, suite: Suite) -> None:
+        """Raises SanitizeError if the test cannot be run at all."""
+        test = suite.declared
+        if suite.error:
+            self._around.report(suite.findings)
+            raise suite.error
+        with self._stage.turn(test):
+            self._stage.require(test, self._perform_helper)
+        for name in test.required_files:
+            if not (test.directory / name).exists():
+                raise SanitizeError(f"the required file {name} does not exist", "make it, or drop REQUIRED_FILES")
+        _check_program(test)
+
+    def run(self, suite: Suite, case: Case | None, upcoming: Iterable[Case] | None, limit: float | None) -> Ruling:
+        """`upcoming` is None when nothing may be run along with the case. `limit` is the user's own timeout."""
+        test = suite.declared
+        timeout = self._timeout(test, limit)
+        with self._stage.turn(test):
+            self._stage.require(test, self._perform_helper)
+            if self._around.debugger:
+                return self._debug(suite, case)
+            if test.sets_up or test.cleans_up:
+                return self._stage.run_helper(test, lambda it: self._perform_helper(it, suite.tail, it is not test))
+            if case is None:
+                return self._perform(test, suite.tail, timeout)[0]
+            if (suite, timeout) not in self._batches:
+                attempt = partial(self._attempt, suite, timeout)
+                batches = Batches(suite, attempt, self._around.resolve, self._settings.ignore, self._shared)
+                self._batches[suite, timeout] = batches
+            batches = self._batches[suite, timeout]
+            return batches.alone(case) if upcoming is None else batches.ruling(case, upcoming)
+
+    def finish(self) -> list[str]:
+        """Clean up after fixtures whose clean-up tests were not selected, and say what went wrong."""
+        try:
+            rulings = self._stage.finish(lambda test: self._perform(test, (), self._timeout(test, None)))
+        except SanitizeError as error:
+            return [error.cause]
+        return [
+            f"the clean-up test {test.name} failed: {ruling.findings[0].kind if ruling.findings else ruling.message}"
+            for test, ruling in rulings
+            if ruling.findings or ruling.outcome is Outcome.FAILED
+        ]
+
+    def _timeout(self, test: DeclaredTest, limit: float | None) -> float:
+        slowdown = VALGRIND_SLOWDOWN if Tool.VALGRIND in self._settings.tools else 1
+        scale = self._settings.timeout_scale * slowdown
+        return min(filter(None, (test.timeout and test.timeout * scale, limit)), default=DEFAULT_SECONDS * scale)
+
+    def _perform(self, test: DeclaredTest, added: Sequence[str], timeout: float) -> tuple[Ruling, Sequence[int]]:
+        _check_program(test)
+        base = test.environment_from(os.environ)
+        with closing(Watch(self._around.instruments, base, own_status=True)) as watch:
+            run = execute(watch, [*test.command, *added], test.directory, timeout)
+        self._around.ran([test.directory / test.command[0], *run.started])
+        return rule_on_command(test.expectation, run, self._settings.ignore), run.survivors
+
+    def _perform_helper(
+        self, test: DeclaredTest, added: Sequence[str] = (), on_demand: bool = True
+    ) -> tuple[Ruling, Sequence[int]]:
+        ruling, survivors = self._perform(test, () if on_demand else added, self._timeout(test, self._settings.timeout))
+        if test.sets_up:
+            self._around.spare(survivors)
+        if on_demand:
+            self._around.report_apart(ruling.findings, f"In {test.name}, which was run for the sake of its fixture.")
+        return ruling, survivors
+
+    def _attempt(self, suite: Suite, timeout: float, cases: Sequence[Case]) -> Attempt:
+        framework, directory = suite.framework, suite.declared.directory
+        assert framework
+        with closing(Watch(self._around.instruments, suite.environment(os.environ))) as watch:
+            command = suite.command([*framework.select(cases), *framework.record(watch.scratch)])
+            heartbeat = Heartbeat(watch.scratch / framework.progress, framework.case_start)
+            run = execute(watch, command, directory, timeout, heartbeat)
+            self._around.ran([directory / suite.head[0], *run.started])
+            return Attempt(run, framework.read(watch.scratch))
+
+    def _debug(self, suite: Suite, case: Case | None) -> Ruling:
+        command = suite.command(suite.framework.select([case]) if suite.framework and case else ())
+        with closing(Watch(self._around.instruments, suite.environment(os.environ))) as watch:
+            subprocess.run([*self._around.debugger, *command], cwd=suite.declared.directory, env=watch.environment)
+        self._around.ran([suite.declared.directory / word for word in suite.head])
+        return Ruling(Outcome.PASSED)
+
+
+def _check_program(test: DeclaredTest) -> None:
+    """Valgrind would take a missing program for one that failed, which is a pass for WILL_FAIL."""
+    program = test.command[0] if test.command else ""
+    search = test.environment_from(os.environ).get("PATH")
+    if not program or not shutil.which(test.directory / program if "/" in program else program, path=search):
+        raise SanitizeError(
+            f"the executable of {test.name} is missing{f': {program}' if program else ''}",
+            "check the test's command, and that the default build makes it",
+        )
+    if not test.directory.is_dir():
+        raise SanitizeError(f"the working directory {test.directory} does not exist", "check the test's declaration")

@@ -1,0 +1,195 @@
+"""From declared tests to suites: an executable with its cases, or a command that is one test."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pytest_sanitize.errors import SanitizeError
+from pytest_sanitize.model import Finding
+from pytest_sanitize.native.declared import DeclaredTest
+from pytest_sanitize.native.execution import Execution, execute
+from pytest_sanitize.native.frameworks.detect import framework_of
+from pytest_sanitize.native.frameworks.protocol import Case, Framework, GarbledListing
+from pytest_sanitize.native.watch import Instruments, Watch, end_families, without_valgrind
+from pytest_sanitize.run.evidence import is_fatal
+
+LISTING_SECONDS = 20.0
+
+
+@dataclass(frozen=True, eq=False)
+class Suite:
+    name: str
+    declared: DeclaredTest
+    framework: Framework | None = None  # None: the command is one test.
+    head: tuple[str, ...] = ()  # The command as far as the executable.
+    tail: tuple[str, ...] = ()  # The arguments that every run gets.
+    cases: tuple[Case, ...] = ()
+    isolated: bool = False  # The build system would give each case a process of its own.
+    error: SanitizeError | None = None  # Why its cases are unknown.
+    findings: tuple[Finding, ...] = ()  # From the attempt to list them.
+
+    def command(self, arguments: Sequence[str]) -> list[str]:
+        return [*self.head, *arguments, *self.tail]
+
+    def environment(self, base: Mapping[str, str]) -> dict[str, str]:
+        overridden = self.framework.overridden if self.framework else ()
+        return {name: value for name, value in self.declared.environment_from(base).items() if name not in overridden}
+
+
+class _Unlisted(Exception):
+    def __init__(self, reason: str, run: Execution | None = None, garbled: bool = False) -> None:
+        super().__init__(reason)
+        self.run, self.garbled = run, garbled
+
+
+class Lister:
+    """Lists each executable once, however many declared tests name it."""
+
+    def __init__(self, instruments: Instruments, base: Mapping[str, str], executables: frozenset[Path]) -> None:
+        self._instruments = without_valgrind(instruments)
+        self._base = base
+        self._executables = executables
+        self._frameworks: dict[Path, Framework | None] = {}
+        self._listings: dict[object, list[Case] | _Unlisted] = {}
+
+    def suites(self, tests: Sequence[DeclaredTest]) -> list[Suite]:
+        """Tests that each name one case of an executable, as test discovery declares them, become one suite."""
+        suites: dict[object, Suite] = {}
+        discovered: dict[object, dict[str, Case]] = {}
+        names: dict[object, dict[str, list[Case]]] = {}
+        ordered = {name for test in tests for name in test.after}
+        for index, test in enumerate(tests):
+            opened = self._open(test)
+            if opened is None:
+                suites[index] = self._whole(test)
+                continue
+            suite, selection, single = opened
+            shared = replace(test, name="", command=(*suite.head, *suite.tail), line=None, disabled=False)
+            try:
+                if single and test.name not in ordered:
+                    if shared not in names:
+                        names[shared] = {}
+                        for case in self._cases(suite, ()):
+                            names[shared].setdefault(case.name, []).append(case)
+                    named = names[shared].get(single, ())
+                    if named and (test.disabled or not any(case.disabled for case in named)):
+                        suites.setdefault(shared, replace(suite, name=Path(suite.head[-1]).name, isolated=True))
+                        cases = {case.key: replace(case, disabled=test.disabled) for case in named}
+                        discovered.setdefault(shared, {}).update(cases)
+                        continue
+                listed = () if test.disabled else tuple(self._cases(suite, selection))
+                suites[index] = replace(suite, cases=listed) if listed else self._whole(test)
+            except _Unlisted as failure:
+                if failure.garbled and len(suite.head) > 1:  # A wrapper need not pass arguments on.
+                    suites[index] = self._whole(test)
+                else:
+                    suites.setdefault(shared if single else index, _broken(suite, failure))
+        for key, cases in discovered.items():
+            suites[key] = replace(suites[key], cases=tuple(cases.values()))
+        return _named_apart([self._narrowed(suite) for suite in suites.values()])
+
+    def _open(self, test: DeclaredTest) -> tuple[Suite, tuple[str, ...], str | None] | None:
+        # These judge the whole process, and so say nothing of any one case.
+        if test.expectation.will_fail or test.expectation.pass_patterns or test.sets_up or test.cleans_up:
+            return None
+        for index, word in enumerate(test.command, 1):
+            if word.startswith("-"):
+                continue
+            path = test.directory / word
+            if path not in self._frameworks:
+                self._frameworks[path] = framework_of(path)
+            if framework := self._frameworks[path]:
+                arguments = framework.split(test.command[index:])
+                added = framework.split(self._instruments.settings.native_args).others
+                suite = Suite(test.name, test, framework, test.command[:index], (*arguments.others, *added))
+                return suite, arguments.selection, arguments.single
+        return None
+
+    def _whole(self, test: DeclaredTest) -> Suite:
+        ours = any((test.directory / word).resolve() in self._executables for word in test.command if len(word) < 255)
+        return Suite(test.name, test, head=test.command, tail=self._instruments.settings.native_args if ours else ())
+
+    def _narrowed(self, suite: Suite) -> Suite:
+        """By the user's own filter, if the arguments for the executables hold one."""
+        selection = suite.framework.split(self._instruments.settings.native_args).selection if suite.framework else ()
+        if not selection or not suite.cases:
+            return suite
+        try:
+            chosen = {case.key for case in self._cases(suite, selection)}
+        except _Unlisted as failure:
+            return _broken(suite, failure)
+        return replace(suite, cases=tuple(case for case in suite.cases if case.key in chosen))
+
+    def _cases(self, suite: Suite, selection: tuple[str, ...]) -> list[Case]:
+        key = suite.head, suite.tail, selection, suite.declared.directory, suite.declared.environment
+        if key not in self._listings:
+            try:
+                self._listings[key] = self._list(suite, selection)
+            except _Unlisted as failure:
+                self._listings[key] = failure
+        listing = self._listings[key]
+        if isinstance(listing, _Unlisted):
+            raise listing.with_traceback(None)
+        return listing
+
+    def _list(self, suite: Suite, selection: tuple[str, ...]) -> list[Case]:
+        assert suite.framework
+        test, settings = suite.declared, self._instruments.settings
+        limits = (LISTING_SECONDS, test.timeout, settings.timeout)
+        timeout = max(min(filter(None, limits)), 2.0) * settings.timeout_scale
+        # A fixture may have yet to make the directory.
+        directory = test.directory if test.directory.is_dir() else Path(suite.head[-1]).parent
+        watch = Watch(self._instruments, test.environment_from(self._base))
+        for name in suite.framework.overridden:
+            watch.environment.pop(name, None)
+        watch.environment["LSAN_OPTIONS"] = "detect_leaks=0"
+        runs: list[Execution] = []
+
+        def ask(arguments: Sequence[str]) -> str:
+            (watch.scratch / "output").unlink(missing_ok=True)
+            runs.append(run := execute(watch, suite.command(arguments), directory, timeout))
+            end_families(run.survivors)
+            if run.timed_out:
+                raise _Unlisted(f"it did not answer in {timeout:g} s", run)
+            return run.output
+
+        try:
+            return list({case.key: case for case in suite.framework.list_cases(ask, selection, watch.scratch)}.values())
+        except GarbledListing:
+            if any(map(is_fatal, runs[-1].findings)):
+                raise _Unlisted("it crashed", runs[-1]) from None
+            reason = f"it printed no list that {suite.framework.name} would, and exited with status {runs[-1].status}"
+            raise _Unlisted(reason, runs[-1], garbled=True) from None
+        except SanitizeError as error:
+            raise _Unlisted(error.cause) from None
+        finally:
+            watch.close()
+
+
+def _broken(suite: Suite, failure: _Unlisted) -> Suite:
+    lines = [f"cannot list the cases of {Path(suite.head[-1]).name}: {failure}"]
+    if failure.run and failure.run.output.strip():
+        lines += ["its output ended:", *(f"  {line[:200]}" for line in failure.run.output.strip().splitlines()[-10:])]
+    error = SanitizeError("\n".join(lines), "its `main` must reach the framework, and pass on its arguments")
+    findings = tuple(filter(is_fatal, failure.run.findings)) if failure.run else ()
+    return replace(suite, cases=(), error=error, findings=findings)
+
+
+def _named_apart(suites: Sequence[Suite]) -> list[Suite]:
+    """Suites may share a name, so long as no two tests would share an id."""
+    taken: dict[str, set[str | None]] = {}
+    copies: Counter[str] = Counter()
+    named = []
+    for suite in suites:
+        members: set[str | None] = {case.name for case in suite.cases} or {None}
+        others = taken.setdefault(suite.name, set())
+        if others and (None in others | members or others & members):
+            copies[suite.name] += 1
+            suite = replace(suite, name=f"{suite.name}#{copies[suite.name] + 1}")
+        else:
+            others |= members
+        named.append(suite)
+    return named

@@ -1,0 +1,58 @@
+"""What native tests and the `native` fixture need from the run that they are in."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from pytest_sanitize.instrument.products import BinaryKind
+from pytest_sanitize.model import Finding
+from pytest_sanitize.native.watch import Instruments
+from pytest_sanitize.run import link
+from pytest_sanitize.run.plan import Plan
+from pytest_sanitize.symbols.project import Project
+from pytest_sanitize.symbols.resolver import Resolver
+
+DEBUGGER = "PYTEST_SANITIZE_DEBUGGER"  # A JSON list, to put before a native test's command.
+
+
+class Surroundings:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.project = Project.of(plan.rootdir, plan.instrumented)
+        self.instruments = Instruments(plan.settings, plan.shim, plan.directory, Resolver(self.project).owns)
+        self.debugger: list[str] = json.loads(os.environ.get(DEBUGGER, "[]"))
+        self._counted: set[Path] = set()
+
+    @cached_property
+    def executables(self) -> frozenset[Path]:
+        return frozenset(it.path for it in self.plan.instrumented.binaries if it.kind is BinaryKind.EXECUTABLE)
+
+    def resolve(self, finding: Finding) -> Finding:
+        """Rarely needed, so no symbolizer is left running to be taken for a test's leaked process."""
+        with Resolver(self.project) as resolver:
+            return resolver.resolve(finding)
+
+    def report(self, findings: Iterable[Finding]) -> None:
+        if current := link.current():
+            current.report(findings)
+
+    def report_apart(self, findings: Iterable[Finding], why: str) -> None:
+        """They fail the run, but not the test that is running."""
+        self.report(replace(finding, when="import", notes=(*finding.notes, why)) for finding in findings)
+
+    def spare(self, pids: Iterable[int]) -> None:
+        if current := link.current():
+            current.spare(pids)
+
+    def ran(self, programs: Iterable[Path]) -> None:
+        """Count the project's binaries among these as proof."""
+        fresh = set(programs) - self._counted
+        self._counted |= fresh
+        if current := link.current():
+            for path in self.project.binaries.intersection(map(Path.resolve, fresh)):
+                current.loaded(path)

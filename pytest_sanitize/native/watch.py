@@ -1,0 +1,150 @@
+"""One process under the tools: how it is started, and what they saw of it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import tempfile
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pytest_sanitize.model import Finding, Frame, Tool
+from pytest_sanitize.run import keeper, startup
+from pytest_sanitize.run.evidence import Evidence, is_fatal, is_running
+from pytest_sanitize.run.records import HANG_SIGNAL
+from pytest_sanitize.settings import Settings
+from pytest_sanitize.tools.environment import for_executable
+
+if TYPE_CHECKING:
+    import psutil
+
+STARTED = "PYTEST_SANITIZE_STARTED"  # As in run/shim/started.c.
+_STACKS_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Instruments:
+    settings: Settings
+    shim: Path | None
+    directory: Path  # For scratch directories.
+    owns: Callable[[Frame], bool]
+
+
+class Watch:
+    """A private scratch directory, with the prefix and environment that send one process's reports there."""
+
+    def __init__(self, instruments: Instruments, base: Mapping[str, str], own_status: bool = False) -> None:
+        """With `own_status`, a leak or a race leaves the exit status alone, so that it still tells of the test."""
+        self._instruments = instruments
+        self.scratch = Path(tempfile.mkdtemp(prefix="native-", dir=instruments.directory))
+        logs = self.scratch / "logs"
+        logs.mkdir()
+        self.evidence = Evidence(logs, instruments.owns)
+        launch = for_executable(instruments.settings.tools, logs, instruments.settings, base, instruments.shim)
+        self.prefix = launch.prefix
+        self.environment = {**launch.env, STARTED: str(self.scratch / "started")}
+        if launch.prefix and startup.directory:
+            self.environment[startup.READY] = ""  # A Python that it starts is under Valgrind already.
+        for name in ("ASAN_OPTIONS", "LSAN_OPTIONS", "TSAN_OPTIONS"):
+            if own_status and name in launch.env:
+                self.environment[name] += ":exitcode=0"
+
+    def findings(self, program: Path, status: int | None, output: str, pid: int) -> list[Finding]:
+        """Valgrind also watches the shells and interpreters on the way to the project's code; theirs are left out."""
+        owns = self._instruments.owns
+        ours = owns(Frame(module=str(program.resolve())))
+
+        def counts(finding: Finding) -> bool:
+            direct = ours and not finding.process and finding.kind != "memory-leak"
+            frames = (frame for stack in finding.stacks for frame in stack.frames)
+            return finding.tool != Tool.VALGRIND or direct or is_fatal(finding) or any(map(owns, frames))
+
+        return list(filter(counts, self.evidence.collect(status, output, pid)))
+
+    def survivors(self) -> list[int]:
+        """What it left running. Orphans go to this process or, in a worker, to the keeper above it."""
+        adopted = {*keeper.children(os.getpid()), *keeper.children(os.getppid())} - {os.getpid()}
+        return [pid for pid in sorted(adopted) if was_started_in(pid, self.scratch)]
+
+    def started(self) -> list[Path]:
+        """Every program that ran, and every library that was loaded."""
+        with suppress(FileNotFoundError):
+            names = (self.scratch / "started").read_bytes().split(b"\0")
+            return [Path(os.fsdecode(name)) for name in dict.fromkeys(names) if name]
+        return []
+
+    def stop_hung(self, pid: int, message: str) -> Finding:
+        """End the process and all below it, after taking the stacks of the one that is the project's."""
+        family = family_of(pid)
+        hung = next((member.pid for member in reversed(family) if self._runs_project(member)), pid)
+        if self._instruments.shim:
+            with suppress(ProcessLookupError):
+                os.kill(hung, HANG_SIGNAL)
+            deadline = time.monotonic() + _STACKS_SECONDS
+            while is_running(hung) and time.monotonic() < deadline:
+                time.sleep(0.01)
+        end(family, keep=pid)
+        return self.evidence.hang(hung, message)
+
+    def _runs_project(self, process: psutil.Process) -> bool:
+        import psutil
+
+        try:
+            programs = [process.exe()]
+            if Tool.VALGRIND in self._instruments.settings.tools:
+                programs = [word for word in process.cmdline()[1:] if not word.startswith("-")][:1]
+        except psutil.Error:
+            return False
+        return any(self._instruments.owns(Frame(module=program)) for program in programs)
+
+    def close(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+def without_valgrind(instruments: Instruments) -> Instruments:
+    tools = tuple(Tool.NONE if tool is Tool.VALGRIND else tool for tool in instruments.settings.tools)
+    return replace(instruments, settings=replace(instruments.settings, tools=tools))
+
+
+def family_of(pid: int) -> list[psutil.Process]:
+    """The process, and then its descendants."""
+    import psutil
+
+    try:
+        process = psutil.Process(pid)
+        return [process, *process.children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+def was_started_in(pid: int, directory: Path) -> bool:
+    """Whether a running process comes from a `Watch` in or below the directory."""
+    try:
+        return os.fsencode(f"{STARTED}={directory}/") in Path(f"/proc/{pid}/environ").read_bytes()
+    except OSError:
+        return False
+
+
+def end_families(pids: Iterable[int]) -> None:
+    end([member for pid in pids for member in family_of(pid)])
+
+
+def end(processes: Collection[psutil.Process], keep: int | None = None) -> None:
+    """Kill and reap them, leaving the status of `keep` for whoever started it."""
+    import psutil
+
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(signal.SIGKILL)
+    deadline = time.monotonic() + _STACKS_SECONDS
+    while any(is_running(process.pid) for process in processes) and time.monotonic() < deadline:
+        time.sleep(0.002)
+    for process in processes:
+        if process.pid != keep:
+            with suppress(ChildProcessError):
+                os.waitpid(process.pid, os.WNOHANG)
