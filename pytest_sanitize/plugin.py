@@ -1,1 +1,60 @@
-"""The pytest plugin."""
+"""The pytest plugin. Without `--sanitize` it registers its options, markers and fixture, and imports no more."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Literal
+
+import pytest
+
+from pytest_sanitize.options import MARKERS, OPTIONS, SHOW_LEFT_OUT
+
+if TYPE_CHECKING:
+    from pytest_sanitize.native.fixture import Native
+
+_ENTERED = pytest.StashKey[bool]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("sanitize", "sanitizers and Valgrind")
+    for option in OPTIONS:
+        action = "append" if option.repeatable else "store"
+        group.addoption(f"--{option.name}", metavar=option.metavar, help=option.help, action=action)
+        kind: Literal["linelist", "string"] = "linelist" if option.repeatable else "string"
+        parser.addini(option.key, f"as --{option.name}", kind)
+    group.addoption(f"--{SHOW_LEFT_OUT.name}", help=SHOW_LEFT_OUT.help, action="store_true")
+    parser.addini(SHOW_LEFT_OUT.key, f"as --{SHOW_LEFT_OUT.name}", "bool", default=False)
+    group.addoption("--sanitize-wrap", help="==SUPPRESS==")  # For `pytest-sanitize debug`.
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> Generator[None]:
+    if early_config.known_args_namespace.sanitize is not None or early_config.getini("sanitize"):
+        from pytest_sanitize.run.entry import enter
+
+        early_config.stash[_ENTERED] = True
+        enter(early_config, args)
+    return (yield)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
+    if config.option.sanitize is not None and _ENTERED not in config.stash:
+        raise pytest.UsageError(
+            "--sanitize must be seen before any conftest is imported\n"
+            "  remedy: give it on the command line or in addopts, and load the plugin with -p, not from a conftest"
+        )
+
+
+@pytest.fixture
+def native(request: pytest.FixtureRequest) -> Iterator[Native]:
+    """The project's instrumented executables: `path(target)`, `run(target, *args)` and `spawn(target, *args)`."""
+    if _ENTERED not in request.config.stash:
+        pytest.skip("the native fixture needs --sanitize")
+    from pytest_sanitize.native.fixture import Native
+    from pytest_sanitize.run import link
+
+    executables = Native(link.connected(), request)
+    yield executables
+    executables.close()

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_sanitize.model import Finding, Frame, Role
-from pytest_sanitize.parse.log import parse_text
 from pytest_sanitize.run import records
 
 _NAME = re.compile(r"(sanitizer|valgrind|crash)\b[^.]*\.?(.*?)\.?(\d+)(?:\.xml)?")
@@ -54,8 +53,17 @@ class Evidence:
                 findings += self._reports(addition, descendant)
         findings = _without_echoes(findings)
         if status is not None and status < 0 and not any(map(is_fatal, findings)):
-            findings.append(records.death(status, stderr))
+            findings.append(self.death(status, stderr))
         return findings
+
+    def death(self, status: int, stderr: str) -> Finding:
+        """For a process that ended without a report."""
+        from pytest_sanitize.parse.log import startup_hint
+
+        finding = records.death(status, stderr)
+        said, self.unparsed = self.unparsed, ""
+        notes = filter(None, [startup_hint(f"{said}\n{stderr}") or said.strip()[-600:]])
+        return replace(finding, notes=(*finding.notes, *notes))
 
     def hang(self, pid: int, message: str) -> Finding:
         """After `pid` was sent the shim's request for stacks, and has ended."""
@@ -82,6 +90,8 @@ class Evidence:
 
             findings = parse_fragments(addition.text)
         else:
+            from pytest_sanitize.parse.log import parse_text
+
             findings = parse_text(_COMMAND.sub("", addition.text))
             if not findings:
                 self.unparsed = addition.text

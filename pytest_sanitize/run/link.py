@@ -19,10 +19,15 @@ class Link:
     plan: Plan
     alone: bool = False  # This is a rerun, repeat or replay, so no other test may be run along with it.
     reported: list[Finding] = field(default_factory=list)
+    spared: set[int] = field(default_factory=set)
 
     def report(self, findings: Iterable[Finding]) -> None:
-        """Fail the running test with these findings, as parsed."""
+        """Fail the running test with these findings, as parsed. One whose `when` is "import" or "shutdown" has no test."""
         self.reported.extend(findings)
+
+    def spare(self, pids: Iterable[int]) -> None:
+        """These processes may outlive the running test."""
+        self.spared.update(pids)
 
     def loaded(self, path: Path) -> None:
         """Count a binary as run."""
@@ -37,6 +42,11 @@ _current: Link | None = None
 
 def current() -> Link | None:
     """None without `--sanitize`."""
+    return _current
+
+
+def connected() -> Link:
+    assert _current is not None
     return _current
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_sanitize.instrument.products import Instrumented
-from pytest_sanitize.model import Run
+from pytest_sanitize.model import Report, Run
 from pytest_sanitize.settings import Settings
 
 
@@ -24,12 +24,7 @@ class Plan:
     sys_path: tuple[str, ...]
     interpreter: tuple[str, ...]  # With its flags.
     invocation_dir: Path
-    coverage: str | None = None  # Settings of the `coverage run` that the launcher is under.
-
-    @property
-    def result_file(self) -> Path:
-        """The controller's JSON report, from which the launcher writes the user's."""
-        return self.directory / "result.json"
+    coverage: bytes | None = None  # Settings of the `coverage run` that the launcher is under.
 
     @property
     def journal_file(self) -> Path:
@@ -43,3 +38,13 @@ class Plan:
     def load(directory: Path) -> Plan:
         plan: Plan = pickle.loads((directory / "plan").read_bytes())
         return plan
+
+    def save_result(self, report: Report) -> None:
+        """The launcher writes the user's reports from this, once it knows how the controller ended."""
+        draft = self.directory / "result.part"
+        draft.write_bytes(pickle.dumps(report))
+        draft.replace(self.directory / "result")
+
+    def load_result(self) -> Report | None:
+        path = self.directory / "result"
+        return pickle.loads(path.read_bytes()) if path.exists() else None

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 from pytest_sanitize.model import Finding, Frame, Role, Stack
 from pytest_sanitize.parse.faulthandler import python_stacks
-from pytest_sanitize.parse.log import parse_text
 
 END = "\x1eend\n"
 HANG_SIGNAL = 32  # See shim/hang.c.
@@ -47,6 +46,8 @@ def _sections(text: str) -> list[tuple[str, str]]:
 
 def last_words(stderr: str, aborted: bool) -> Finding | None:
     """What a runtime printed just before the end, such as a failed assert."""
+    from pytest_sanitize.parse.log import parse_text
+
     said = [finding for finding in parse_text(stderr) if finding.tool in _LAST_WORDS]
     if not said:
         return None

@@ -44,5 +44,5 @@ def _launch(
     suppressions = gather(tools, settings, base, scratch)
     env = {"PYTEST_SANITIZE": ",".join(tools), LOGS: str(logs)}
     if Tool.VALGRIND in tools:
-        return Launch(valgrind.command(logs, settings, suppressions.get(Tool.VALGRIND)), env)
+        return Launch(valgrind.command(logs, settings, suppressions.get(Tool.VALGRIND), python), env)
     return Launch((), env | sanitizers.variables(tools, logs, settings, suppressions, base, python))

@@ -12,7 +12,7 @@ LOG_PREFIX = "valgrind"
 TRACK_ORIGINS = "--track-origins=yes"
 
 
-def command(logs: Path, settings: ToolSettings, suppressions: Path | None) -> tuple[str, ...]:
+def command(logs: Path, settings: ToolSettings, suppressions: Path | None, python: bool) -> tuple[str, ...]:
     program = shutil.which("valgrind")
     if program is None:
         raise SanitizeError("valgrind is not installed", "install it: apt-get install valgrind")
@@ -26,6 +26,8 @@ def command(logs: Path, settings: ToolSettings, suppressions: Path | None) -> tu
         "--fair-sched=try",
         "--keep-debuginfo=yes",
         "--vgdb=no",
+        # Python children put themselves under Valgrind, which spares the shells and compilers that tests start.
+        f"--trace-children={'no' if python else 'yes'}",
         *([f"--suppressions={suppressions}"] if suppressions else []),
         *settings.valgrind_options,
         "--leak-check=full",

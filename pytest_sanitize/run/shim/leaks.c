@@ -1,7 +1,5 @@
 /* Leak checks in a stock CPython: which test allocated each block, and from where. */
 #include "shim.h"
-#include <stdlib.h>
-#include <string.h>
 #include <unwind.h>
 
 enum { DEPTH = 24, MAX_TRACES = 1 << 17, MAX_SIZES = 4096, TRACED = 1u << 31, REGION_BITS = 24, GRAIN_BITS = 5 };
@@ -130,15 +128,4 @@ EXPORT int sanitize_check_leaks(void *get_objects) {
     for (long i = 0; i < count; i++) Py_DecRef((void *)~hidden[i]);
     syscall(SYS_munmap, hidden, (count + 1) * sizeof *hidden);
     return found;
-}
-
-static void *allocate_arena(void *context, size_t size) { return calloc(1, size); }
-static void free_arena(void *context, void *arena, size_t size) { free(arena); }
-
-void start_leaks(void) {
-    /* CPython maps the memory that holds its frames, and LSan would not look there. */
-    void (*PyObject_SetArenaAllocator)(void *) = LOOK_UP(PyObject_SetArenaAllocator);
-    const char *tools = getenv("PYTEST_SANITIZE");
-    if (tools && strstr(tools, "lsan") && PyObject_SetArenaAllocator)
-        PyObject_SetArenaAllocator((void *[]){NULL, allocate_arena, free_arena});
 }

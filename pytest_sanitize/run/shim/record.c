@@ -115,6 +115,6 @@ __attribute__((constructor)) static void start(void) {
     start_crash();
     start_hang();
     start_reports();
-    start_leaks();
+    start_allocators();
     start_libraries();
 }

@@ -35,5 +35,5 @@ void *map_pages(size_t size);
 void start_crash(void);
 void start_hang(void);
 void start_reports(void);
-void start_leaks(void);
+void start_allocators(void);
 void start_libraries(void);

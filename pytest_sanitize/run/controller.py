@@ -1,0 +1,140 @@
+"""The plugin of the pytest that collects and reports. It hands each test to the scheduler instead of running it."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import signal
+import stat
+import sys
+import time
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_sanitize.run import internals, startup, template
+from pytest_sanitize.run.crew import Birth, Crew
+from pytest_sanitize.run.home import Home
+from pytest_sanitize.run.leak_search import CANNOT_CHECK
+from pytest_sanitize.run.memory import Memory
+from pytest_sanitize.run.plan import Plan
+from pytest_sanitize.run.remarks import Remarks
+from pytest_sanitize.run.scheduler import Scheduler
+from pytest_sanitize.run.shim.calls import Shim
+from pytest_sanitize.run.witness import Witness
+
+_ECHO_SECONDS = 2.0
+
+
+class Controller:
+    def __init__(self, config: pytest.Config, plan: Plan, memory: Memory) -> None:
+        self._plan, self._memory = plan, memory
+        self._logs = Path(os.environ[startup.LOGS])
+        under_xdist = self._logs.name != "logs"
+        self._birth = Birth(dict(os.environ), template.thread_count(), _pipes() if under_xdist else (), template.Seed())
+        self._routes = internals.route_hooks(config)
+        self._witness = Witness(plan, self._logs)
+        self._remarks = Remarks()
+        self._interrupted = -_ECHO_SECONDS
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._on_interrupt)
+        if not under_xdist:
+            from pytest_sanitize.run.collector import Collector
+
+            config.pluginmanager.register(Collector(config, plan, memory), "sanitize-collector")
+
+    def _on_interrupt(self, number: int, frame: object) -> None:
+        """From a terminal it comes twice, directly and from the launcher."""
+        if time.monotonic() - self._interrupted > _ECHO_SECONDS:
+            self._interrupted = time.monotonic()
+            raise KeyboardInterrupt
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_setupnodes(self) -> None:
+        os.environ[startup.OWN_LOGS] = "1"
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> Generator[None]:
+        result = yield
+        nodeids = sorted({item.nodeid for item in items})
+        self._remarks.selection = hashlib.sha256("\n".join(nodeids).encode(errors="replace")).hexdigest()[:16]
+        self._remarks.unsharded = len(items)
+        if shard := self._plan.settings.shard:
+            ours = set(nodeids[shard[0] - 1 :: shard[1]])
+            config.hook.pytest_deselected(items=[item for item in items if item.nodeid not in ours])
+            items[:] = [item for item in items if item.nodeid in ours]
+        return result
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        config = session.config
+        startup.note_mapped()
+        if self._plan.shim:
+            Shim().rearm_ubsan()  # A test must also fail at a place that an import has reached.
+        if not session.items or config.option.collectonly or config.pluginmanager.has_plugin("dsession"):
+            self._collect_strays("import")
+            return (yield)
+        home = self._make_home(session)
+        crew = Crew(session, self._plan, home, self._birth, self._witness, self._routes)
+        self._collect_strays("import")
+        scheduler = Scheduler(session, self._plan, crew, self._witness, self._memory)
+
+        def submit(call: Callable[..., object], implementations: Sequence[Any], arguments: Mapping[str, Any]) -> bool:
+            scheduler.submit(arguments["item"], arguments["nextitem"])
+            return True
+
+        self._routes["pytest_runtest_protocol"] = submit
+        try:
+            try:
+                result = yield
+            except (session.Failed, session.Interrupted):
+                scheduler.finish()
+                raise
+            scheduler.finish()
+        finally:
+            self._routes.clear()
+            scheduler.abandon()
+            self._remarks.notes += crew.notes
+            self._remarks.threaded = len(scheduler.threaded)
+            self._remarks.problems += [CANNOT_CHECK] if scheduler.leaks and not scheduler.leaks.works else []
+        # Results that came in after the loop's last look.
+        if session.shouldfail and not hasattr(config, "workerinput"):
+            raise session.Failed(session.shouldfail)
+        if session.shouldstop and not hasattr(config, "workerinput"):
+            raise session.Interrupted(session.shouldstop)
+        return result
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        startup.note_mapped()
+        self._collect_strays("shutdown")
+        self._witness.triage.close()
+        self._remarks.strays = list(self._witness.strays.values())
+        self._remarks.left_out = self._witness.triage.left_out
+        self._remarks.gil = getattr(sys, "_is_gil_enabled", lambda: True)()
+        self._remarks.save(self._plan.directory)
+
+    def _collect_strays(self, when: str) -> None:
+        self._witness.of_no_test(self._witness.evidence.collect(pid=os.getpid()), when)
+
+    def _make_home(self, session: pytest.Session) -> Home:
+        directory = self._plan.directory / f"home-{os.getpid()}"
+        directory.mkdir()
+        nodeids = tuple(item.nodeid for item in session.items)
+        config = session.config
+        home = Home(directory, self._logs, nodeids, internals.base_temp(config), getattr(config, "workerinput", None))
+        home.save()
+        return home
+
+
+def _pipes() -> tuple[int, ...]:
+    pipes = []
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):
+            status = os.fstat(descriptor)
+            if descriptor > 2 and stat.S_ISFIFO(status.st_mode) and not os.path.samestat(status, os.fstat(2)):
+                pipes.append(descriptor)
+    return tuple(pipes)

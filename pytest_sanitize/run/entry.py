@@ -1,0 +1,43 @@
+"""Gives a pytest that was started with `--sanitize` its part: launcher, controller, or spawned worker."""
+
+from __future__ import annotations
+
+import pytest
+
+from pytest_sanitize.run import main
+
+
+def enter(config: pytest.Config, args: list[str]) -> None:
+    role = main.claim_role()
+    register = config.pluginmanager.register
+    if role is None:
+        given = config.known_args_namespace
+        if not (given.help or given.version or getattr(given, "markers", False)):
+            from pytest_sanitize.run.launcher import Launcher
+
+            register(Launcher(config, args), "sanitize-launcher")
+        return
+
+    from pytest_sanitize.run import link
+    from pytest_sanitize.run.adjustments import Adjustments
+    from pytest_sanitize.run.memory import Memory
+
+    link.connect(role.plan)
+    memory = Memory(role.plan)
+    register(memory, "sanitize-memory")
+    register(Adjustments(role.plan), "sanitize-adjustments")
+    if any(product.native for product in role.plan.instrumented.products):
+        from pytest_sanitize.native.collect import NativeCollection
+
+        register(NativeCollection(role.plan), "sanitize-native")
+    if role.name == main.CONTROLLER:
+        from pytest_sanitize.run.controller import Controller
+
+        register(Controller(config, role.plan, memory), "sanitize-controller")
+    else:
+        from pytest_sanitize.run.home import Home
+        from pytest_sanitize.run.spawned import Spawned
+
+        home, *requests = role.paths
+        spawned = Spawned(config, Home.load(home), next(iter(requests), None), role.name == main.UNDER_TOOL)
+        register(spawned, "sanitize-spawned")

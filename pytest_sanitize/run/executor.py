@@ -1,0 +1,199 @@
+"""Runs tests through pytest's own protocol, and tells the controller what happens."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, Protocol
+
+import pytest
+
+from pytest_sanitize.model import Finding, Tool
+from pytest_sanitize.run import internals, link, relay, startup
+from pytest_sanitize.run.leak_probe import LsanProbe, ValgrindProbe
+from pytest_sanitize.run.messages import (
+    SAME_TEST,
+    Event,
+    Farewell,
+    Finished,
+    Interrupted,
+    Job,
+    LeaksChecked,
+    Paused,
+    Reported,
+    Started,
+)
+from pytest_sanitize.run.orphans import Orphans
+from pytest_sanitize.run.shim.calls import Shim
+
+# The session counts failures for -x, and the logging plugin needs to know the phase.
+_LOCAL_PLUGINS = ("session", "logging-plugin")
+# Reports are made while a test's mocks of `os` are still in place.
+_getpid, _listdir, _stat = os.getpid, os.listdir, os.stat
+
+
+class Line(Protocol):
+    """To the controller."""
+
+    def send(self, event: Event) -> None: ...
+
+    def pause(self, event: Paused) -> None: ...
+
+
+def _call_locally(call: Callable[..., object], implementations: Sequence[Any], arguments: Mapping[str, Any]) -> None:
+    call([each for each in implementations if each.plugin_name in _LOCAL_PLUGINS])
+
+
+class Executor:
+    def __init__(
+        self,
+        session: pytest.Session,
+        items: Sequence[pytest.Item | None],
+        line: Line,
+        logs: Path,
+        under_tool: bool,
+        inline: bool = False,
+    ) -> None:
+        self._session, self._config = session, session.config
+        self._items = items
+        self._line = line
+        self._logs = str(logs)
+        self._link = link.connected()
+        plan = self._link.plan
+        self._pid = os.getpid()
+        self._shim = Shim() if plan.shim else None
+        self._counts_threads = Tool.TSAN in plan.settings.tools
+        self._probe: LsanProbe | ValgrindProbe | None = None
+        if self._shim and plan.settings.checks_leaks and under_tool:
+            self._probe = LsanProbe(self._shim, logs) if Tool.LSAN in plan.settings.tools else ValgrindProbe(self._shim)
+        self._orphans = Orphans(self._link.spared, inline)
+        self._config.pluginmanager.register(self._orphans)
+        self._restorers: dict[int, Callable[[], None]] = {}
+        self._seen_logs = self._log_sizes()
+        self._libraries = -1
+        self._expected: int | None = None
+        self._last: pytest.Item | None = None
+        self._troubled = self._paused = self._subtest_failed = False
+        self.routes: dict[str, internals.Route] = {
+            relay.REPORT: self._on_report,
+            relay.WARNING: lambda call, implementations, arguments: line.send(relay.pack_warning(arguments)),
+            relay.START: _call_locally,
+            relay.FINISH: _call_locally,
+        }
+
+    def run(self, job: Job) -> Finished | Interrupted:
+        item = self._items[job.index]
+        self._line.send(Started())
+        if item is None:
+            return Interrupted(traceback="a new process collected other tests; their ids must not vary between runs")
+        self._troubled = self._paused = self._subtest_failed = False
+        self._link.alone = job.alone
+        threads = self._threads_started()
+        try:
+            self._prepare(job, item)
+            following = (
+                None if job.next is None else internals.twin(item) if job.next == SAME_TEST else self._items[job.next]
+            )
+            with self._probe.watching(job) if self._probe else nullcontext():
+                self._config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+            self._end_stray_fork()
+            self._pause_for_evidence("teardown", self._orphans.after_test(job.index, item))
+        except BaseException as error:
+            self._end_stray_fork()
+            if isinstance(error, pytest.exit.Exception):
+                return Interrupted(error.msg, error.returncode)
+            return Interrupted(traceback="" if isinstance(error, KeyboardInterrupt) else traceback.format_exc())
+        finally:
+            self._note_libraries()
+        should_fail = str(self._session.shouldfail or "")
+        return Finished(
+            waiting=bool(self._troubled or self._paused or self._session.shouldstop or should_fail),
+            rearmed=not self._paused or (self._shim is not None and self._shim.rearm_ubsan() > 0),
+            threaded=self._counts_threads and (self._threads_started() > threads or threading.active_count() > 1),
+            should_stop=str(self._session.shouldstop or ""),
+            should_fail="" if should_fail.startswith("stopping after") else should_fail,  # The controller counts those.
+        )
+
+    def establish_baseline(self) -> None:
+        if isinstance(self._probe, ValgrindProbe):
+            self.check_leaks()
+
+    def check_leaks(self) -> LeaksChecked:
+        checked = self._probe.check() if self._probe else LeaksChecked(works=True)
+        self._seen_logs = self._log_sizes()
+        return checked
+
+    def finish(self) -> Farewell:
+        """Tear down the fixtures that are still set up."""
+        capture = self._config.pluginmanager.get_plugin("capturemanager")
+        error = None
+        if self._last is not None:
+            with capture.item_capture("teardown", self._last) if capture else nullcontext():
+                call = pytest.CallInfo.from_call(lambda: internals.tear_down_for(self._session, None), "teardown")
+            if call.excinfo:
+                error = relay.pack_report(self._config, pytest.TestReport.from_item_and_call(self._last, call))
+        self._note_libraries()
+        findings = [*self._orphans.after_all(), *((-1, finding) for finding in self._link.reported)]
+        self._link.reported.clear()
+        return Farewell(error, tuple(findings))
+
+    def _prepare(self, job: Job, item: pytest.Item) -> None:
+        if self._expected not in (None, job.index):
+            internals.tear_down_for(self._session, item)
+        self._expected = job.index if job.next == SAME_TEST else job.next
+        self._last = item
+        if job.index in self._restorers:
+            self._restorers[job.index]()
+        elif job.alone or self._probe:
+            self._restorers[job.index] = internals.remember_state(item)
+
+    def _on_report(
+        self, call: Callable[..., object], implementations: Sequence[Any], arguments: Mapping[str, Any]
+    ) -> None:
+        self._end_stray_fork()
+        report: pytest.TestReport = arguments["report"]
+        if self._subtest_failed and type(report) is pytest.TestReport:
+            # It is in this hook that pytest fails a test for its subtests.
+            self._config.hook.pytest_report_teststatus(report=report, config=self._config)
+        if report.failed:
+            self._troubled = True
+            self._subtest_failed |= type(report) is not pytest.TestReport
+        _call_locally(call, implementations, arguments)
+        self._line.send(Reported(relay.REPORT, relay.pack_report(self._config, report)))
+        self._pause_for_evidence(report.when or "call", [])
+
+    def _pause_for_evidence(self, when: str, findings: list[Finding]) -> None:
+        if findings or self._link.reported or not self._log_sizes() <= self._seen_logs:
+            self._note_libraries()
+            self._paused = True
+            findings, self._link.reported[:] = findings + self._link.reported, []
+            self._seen_logs = self._log_sizes()
+            self._line.pause(Paused(when, tuple(findings)))
+
+    def _log_sizes(self) -> set[tuple[str, int]]:
+        sizes = set()
+        for name in _listdir(self._logs):
+            try:
+                sizes.add((name, _stat(f"{self._logs}/{name}").st_size))
+            except FileNotFoundError:
+                continue
+        return sizes
+
+    def _end_stray_fork(self) -> None:
+        """A test that forks and returns twice must not run the rest of the suite twice."""
+        if _getpid() != self._pid:
+            os._exit(0)
+
+    def _threads_started(self) -> int:
+        return self._shim.threads_started() if self._shim and self._counts_threads else 0
+
+    def _note_libraries(self) -> None:
+        count = self._shim.libraries_loaded() if self._shim else len(sys.modules)
+        if count != self._libraries:
+            self._libraries = count
+            startup.note_mapped()

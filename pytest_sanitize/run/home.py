@@ -1,0 +1,43 @@
+"""The files that one controller shares with its one living worker."""
+
+from __future__ import annotations
+
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Home:
+    directory: Path
+    logs: Path
+    nodeids: tuple[str, ...]  # Jobs name tests by their place in this list.
+    base_temp: Path | None
+    workerinput: dict[str, Any] | None  # xdist's, if the controller is one of its workers.
+
+    @property
+    def commands(self) -> Path:
+        return self.directory / "commands"
+
+    @property
+    def events(self) -> Path:
+        return self.directory / "events"
+
+    @property
+    def status(self) -> Path:
+        """Where the worker's keeper says that it started, and how it ended."""
+        return self.directory / "status"
+
+    @property
+    def stderr(self) -> Path:
+        """The worker's, when pytest does not capture descriptors."""
+        return self.directory / "stderr"
+
+    def save(self) -> None:
+        (self.directory / "home").write_bytes(pickle.dumps(self))
+
+    @staticmethod
+    def load(directory: Path) -> Home:
+        home: Home = pickle.loads((directory / "home").read_bytes())
+        return home

@@ -1,0 +1,95 @@
+"""Import redirection: native modules come from the instrumented build, Python code from where it always does."""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Sequence
+    from importlib.metadata import Distribution, DistributionFinder
+
+    # For each top-level name: the unpacked wheel, whether all of it comes from there, and its plain libraries.
+    Packages = dict[str, tuple[str, bool, list[str]]]
+
+
+def redirect(modules: dict[str, str], packages: Packages, note_loaded: Callable[[str], None]) -> None:
+    sys.meta_path.insert(0, InstrumentedFinder(modules, packages, note_loaded))
+    sys.meta_path.append(WheelFinder(packages))
+
+
+def _distributions(sites: Iterable[str], context: DistributionFinder.Context | None) -> Iterable[Distribution]:
+    from importlib.metadata import DistributionFinder, MetadataPathFinder
+
+    if context is not None and context.path is not sys.path:
+        return ()
+    wanted = DistributionFinder.Context(name=context.name if context else None, path=sorted(set(sites)))
+    return MetadataPathFinder.find_distributions(wanted)
+
+
+class InstrumentedFinder:
+    """Comes before the finders of editable installs."""
+
+    def __init__(self, modules: dict[str, str], packages: Packages, note_loaded: Callable[[str], None]) -> None:
+        self._modules = modules
+        self._packages = packages
+        self._note_loaded = note_loaded
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+        if name in self._modules:
+            return self._native(name, path)
+        if name not in self._packages:
+            return None
+        site, whole, libraries = self._packages[name]
+        built = PathFinder.find_spec(name, [site])
+        if built is None or built.origin is None:
+            return None  # A namespace package, whose parts WheelFinder serves.
+        return built if whole or not self._usual_will_do(name, libraries) else None
+
+    def find_distributions(self, context: DistributionFinder.Context | None = None) -> Iterable[Distribution]:
+        return _distributions((site for site, whole, _ in self._packages.values() if whole), context)
+
+    def _native(self, name: str, path: Sequence[str] | None) -> ModuleSpec:
+        file, note_loaded = self._modules[name], self._note_loaded
+
+        class NotingLoader(ExtensionFileLoader):
+            def exec_module(self, module: object) -> None:
+                note_loaded(file)
+                super().exec_module(module)  # type: ignore[arg-type]
+
+        loader = NotingLoader(name, file)
+        spec = ModuleSpec(name, loader, origin=file)
+        spec.has_location = True
+        if loader.is_package(name):
+            spec.submodule_search_locations = [os.path.dirname(file)]
+        return spec
+
+    def _usual_will_do(self, name: str, libraries: list[str]) -> bool:
+        others = (each for each in sys.meta_path if not isinstance(each, InstrumentedFinder | WheelFinder))
+        usual = next(filter(None, (each.find_spec(name, None) for each in others if hasattr(each, "find_spec"))), None)
+        if usual is None or usual.origin is None:
+            return False
+        # A package that opens a library beside itself first looks whether the file is there.
+        site = os.path.dirname(os.path.dirname(usual.origin))
+        return all(os.path.exists(os.path.join(site, library)) for library in libraries)
+
+
+class WheelFinder:
+    """Comes last, for what only the build has, such as a generated `_version.py`, or only the checkout."""
+
+    def __init__(self, packages: Packages) -> None:
+        self._packages = packages
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+        *parents, _ = parts = name.split(".")
+        if parts[0] not in self._packages:
+            return None
+        site, whole, _ = self._packages[parts[0]]
+        # Tests that lie inside a package are often left out of its wheel.
+        roots = [site, *sys.path] if whole and any(part.startswith(("test", "conftest")) for part in parts) else [site]
+        return PathFinder.find_spec(name, [os.path.join(root, *parents) for root in roots])
+
+    def find_distributions(self, context: DistributionFinder.Context | None = None) -> Iterable[Distribution]:
+        return _distributions((site for site, whole, _ in self._packages.values() if not whole), context)

@@ -1,0 +1,121 @@
+"""Every use of a private name of pytest, pluggy or CPython, each with its reason."""
+
+from __future__ import annotations
+
+import copy
+import subprocess
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+Route = Callable[[Callable[[Sequence[Any]], object], Sequence[Any], Mapping[str, Any]], object]
+
+
+def route_hooks(config: pytest.Config) -> dict[str, Route]:
+    """Returns a live table of hooks that are handed to us: `route(call, implementations, arguments)`.
+
+    pluggy cannot leave out another plugin's implementation or wrapper. But a test must be wrapped only where it runs,
+    and reported only in the controller.
+    """
+    manager: Any = config.pluginmanager
+    inner = manager._inner_hookexec
+    routes: dict[str, Route] = {}
+
+    def execute(name: str, implementations: Sequence[Any], arguments: Mapping[str, Any], first: bool) -> object:
+        if name not in routes:
+            return inner(name, implementations, arguments, first)
+        return routes[name](lambda chosen: inner(name, chosen, arguments, first), implementations, arguments)
+
+    manager._inner_hookexec = execute
+    return routes
+
+
+def tear_down_for(session: pytest.Session, item: pytest.Item | None) -> None:
+    """Tear down the fixtures that `item` does not share. pytest does so only for a next test known in advance."""
+    session._setupstate.teardown_exact(item)
+
+
+def remember_state(item: pytest.Item) -> Callable[[], None]:
+    """Returns a function that makes the item as new. pytest keeps its instance and output, and clears a doctest."""
+    state = {name: vars(item)[name] for name in ("_obj", "_instance") if vars(item).get(name) is not None}
+    properties, sections = list(item.user_properties), list(item._report_sections)
+    doctest = getattr(item, "dtest", None)
+    doctest_globals = dict(doctest.globs) if doctest else {}
+
+    def restore() -> None:
+        if getattr(item, "cls", None) is not None:
+            vars(item).pop("_obj", None)
+            vars(item).pop("_instance", None)
+            vars(item).update(state if "_instance" not in state else {})
+        item.user_properties[:], item._report_sections[:] = properties, sections
+        if doctest:
+            doctest.globs.clear()
+            doctest.globs.update(doctest_globals)
+
+    return restore
+
+
+def twin(item: pytest.Item) -> pytest.Item:
+    """A next test that shares all of the item's fixtures but those of function scope."""
+    return copy.copy(item)
+
+
+def rename(node: pytest.Collector, nodeid: str) -> None:
+    """No hook can give an id to a file outside the rootdir."""
+    private: Any = node
+    if hasattr(node, "_id"):  # From pytest 9.2.
+        private._id = type(private._id).parse(nodeid)
+    else:
+        private._nodeid = nodeid
+
+
+def base_temp(config: pytest.Config, given: Path | None = None) -> Path | None:
+    """Fix `tmp_path`'s base. Each worker would otherwise make its own, and delete those of the others."""
+    factory = getattr(config, "_tmp_path_factory", None)
+    if factory is None:
+        return None
+    if given:
+        factory._basetemp = given
+    base: Path = factory.getbasetemp()
+    return base
+
+
+def swap_terminal(config: pytest.Config, file: Any) -> Any:
+    """A spawned worker must not print a second header, but needs its terminal for live logs later."""
+    writer = config.get_terminal_writer()
+    previous, writer._file = writer._file, file
+    return previous
+
+
+def disown_finalizers() -> None:
+    """A fork inherits `weakref.finalize` callbacks, such as the removal of a conftest's TemporaryDirectory."""
+    weakref.finalize._registry.clear()  # type: ignore[attr-defined]
+
+
+def interpreter_flags() -> list[str]:
+    """The standard library's own way to pass `-X`, `-W` and the like to a child."""
+    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    return flags
+
+
+def is_abandoned(process: subprocess.Popen[Any]) -> bool:
+    """Whether only the subprocess module still refers to it."""
+    return process in (subprocess._active or ())  # type: ignore[attr-defined]
+
+
+def helper_processes(modules: Mapping[str, Any]) -> set[int]:
+    """The processes that the interpreter ends by itself, which multiprocessing lists nowhere in public."""
+    pids = set()
+    for package in ("multiprocessing", "loky.backend", "joblib.externals.loky.backend"):
+        tracker = getattr(modules.get(f"{package}.resource_tracker"), "_resource_tracker", None)
+        pids.add(getattr(tracker, "_pid", None))
+    pids.add(getattr(getattr(modules.get("multiprocessing.forkserver"), "_forkserver", None), "_forkserver_pid", None))
+    for child in list(getattr(modules.get("multiprocessing.process"), "_children", ())):
+        if child.daemon or "Manager-" in child.name or "Loky" in child.name:
+            pids.add(child.pid)
+    for thread in list(getattr(modules.get("concurrent.futures.process"), "_threads_wakeups", ())):
+        pids.update(getattr(thread, "processes", None) or ())
+    return {pid for pid in pids if pid}

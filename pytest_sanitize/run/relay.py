@@ -1,0 +1,56 @@
+"""pytest's reports and warnings, in a form that can cross to the controller."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import pytest
+
+from pytest_sanitize.run.messages import Reported
+
+REPORT, WARNING = "pytest_runtest_logreport", "pytest_warning_recorded"
+START, FINISH = "pytest_runtest_logstart", "pytest_runtest_logfinish"
+_PLAIN = (str, int, float, bool, type(None))
+
+
+def pack_report(config: pytest.Config, report: pytest.TestReport) -> dict[str, Any]:
+    data: dict[str, Any] = config.hook.pytest_report_to_serializable(config=config, report=report)
+    data["user_properties"] = [(name, _portable(value)) for name, value in data["user_properties"]]
+    for name in data.keys() - {"longrepr", "keywords", "location", "sections", "user_properties"}:
+        if not isinstance(data[name], _PLAIN):
+            data[name] = _portable(data[name])
+    return data
+
+
+def unpack_report(config: pytest.Config, data: dict[str, Any]) -> pytest.TestReport:
+    report: pytest.TestReport = config.hook.pytest_report_from_serializable(config=config, data=data)
+    return report
+
+
+def _portable(value: object) -> object:
+    """Plain data as it is. Anything else as text: unpickling it would run the project's code in the controller."""
+    if type(value) in _PLAIN or type(value) is bytes:
+        return value
+    if isinstance(value, dict):
+        return {_portable(key): _portable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_portable, value))
+    return str(value)
+
+
+def pack_warning(arguments: Mapping[str, Any]) -> Reported:
+    warning: warnings.WarningMessage = arguments["warning_message"]
+    category = warning.category
+    data = (str(warning.message), category.__module__, category.__name__, warning.filename, warning.lineno)
+    return Reported(WARNING, (data, arguments["when"], arguments["nodeid"], arguments["location"]))
+
+
+def record_warning(item: pytest.Item, packed: Any) -> None:
+    (text, module, name, filename, line), when, nodeid, location = packed
+    category = getattr(sys.modules.get(module), name, None) or type(name, (Warning,), {"__module__": module})
+    message = warnings.WarningMessage(text, category, filename, line)
+    arguments = {"warning_message": message, "when": when, "nodeid": nodeid, "location": location}
+    item.ihook.pytest_warning_recorded.call_historic(kwargs=arguments)

@@ -1,0 +1,64 @@
+"""The shim's functions, from inside a process that has it preloaded."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import os
+from collections.abc import Sequence
+
+_WORD = ctypes.c_size_t
+
+
+class Shim:
+    def __init__(self) -> None:
+        self._process = ctypes.PyDLL(None)  # Its calls keep the GIL.
+
+    def rearm_ubsan(self) -> int:
+        return int(self._process.sanitize_rearm())
+
+    def libraries_loaded(self) -> int:
+        return int(self._process.sanitize_libraries_loaded())
+
+    def threads_started(self) -> int:
+        return int(self._process.sanitize_threads_started())
+
+    def plant_race(self) -> None:
+        self._process.sanitize_plant_race()
+
+    def plant_leak(self) -> None:
+        self._process.malloc(_WORD(64))
+
+    def tag(self, tag: int, traced_sizes: Sequence[int] = ()) -> None:
+        sizes = (_WORD * len(traced_sizes))(*traced_sizes) if traced_sizes else None
+        self._process.sanitize_tag(tag, sizes, len(traced_sizes))
+
+    def tag_of(self, block: int) -> int:
+        return int(self._process.sanitize_tag_of(_WORD(block)))
+
+    def trace_of(self, block: int) -> int:
+        return int(self._process.sanitize_trace_of(_WORD(block)))
+
+    def trace_text(self, trace: int) -> str:
+        with open(os.memfd_create("trace"), "w+", errors="surrogateescape") as file:
+            self._process.sanitize_put_trace(file.fileno(), trace)
+            file.seek(0)
+            return file.read()
+
+    def check_leaks(self) -> None:
+        self._process.sanitize_check_leaks(ctypes.py_object(gc.get_objects))
+
+    def ignore_block(self, block: int) -> None:
+        self._process["__lsan_ignore_object"](_WORD(block))
+
+    def set_report_path(self, prefix: str) -> None:
+        self._process["__sanitizer_set_report_path"](os.fsencode(prefix))
+
+    def bypass_free_lists(self) -> None:
+        self._process.sanitize_bypass_free_lists()
+
+    def watch_code(self, start: int, end: int) -> None:
+        self._process.sanitize_watch(_WORD(start), _WORD(end))
+
+    def watched_code_ran(self) -> bool:
+        return bool(self._process.sanitize_watched_code_ran())

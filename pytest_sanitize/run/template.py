@@ -1,0 +1,129 @@
+"""The template: a process that has collected the tests and runs none, from which workers are forked."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import os
+import random
+import signal
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from pytest_sanitize.run import internals, keeper, link
+from pytest_sanitize.run.channel import Channel
+from pytest_sanitize.run.home import Home
+from pytest_sanitize.run.messages import Stop
+from pytest_sanitize.run.shim.calls import Shim
+
+Serve = Callable[[], Stop]
+
+
+class Seed:
+    """A fork reseeds `random`. That is right for reruns, unless a conftest chose the seed."""
+
+    def __init__(self) -> None:
+        self.chosen = False
+        self._seed = random.seed
+
+        def seed(a: object = None, version: int = 2) -> None:
+            self.chosen = a is not None
+            self._seed(a, version)  # type: ignore[arg-type]
+
+        random.seed = seed
+
+    def fork(self) -> int:
+        random.seed = self._seed
+        state = random.getstate()
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # About threads, which `threads_remain` looks into.
+            pid = os.fork()
+        if not pid and self.chosen:
+            random.setstate(state)
+        return pid
+
+
+def thread_count() -> int:
+    return len(os.listdir("/proc/self/task"))
+
+
+def threads_remain(harmless: int) -> bool:
+    """Just after a fork, in the parent. OpenBLAS stops its threads for a fork; Go and gRPC do not, and lose them."""
+    plan = link.connected().plan
+    # TSan starts a thread of its own along with the program's first.
+    harmless += "tsan" in plan.settings.tools and plan.shim is not None and Shim().threads_started() > 0
+    for _ in range(20):  # A thread that was just joined may still be listed.
+        if thread_count() <= harmless:
+            return False
+        time.sleep(0.005)
+    return True
+
+
+def serve_forks(home: Home, requests: Path, seed: Seed, serve: Serve, check_threads: bool) -> None:
+    """Fork a worker for each true request, until a false one."""
+    keeper.adopt_orphans()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    channel: Channel[bool] = Channel(requests)
+    parent = os.getpid()
+    while True:
+        while not channel.received:
+            channel.receive(wait=True)
+        if not channel.received.popleft():
+            return
+        child = seed.fork()
+        if not child:
+            channel.close()
+            keeper.signal_when_orphaned(signal.SIGKILL, parent)
+            _live_as_fork(serve)
+        keeper.tell(str(home.status), f"{'unsafe' if check_threads and threads_remain(1) else 'started'} {child}")
+        keeper.tell(str(home.status), f"ended {keeper.keep(child)}")
+
+
+def _live_as_fork(serve: Serve) -> NoReturn:
+    try:
+        inherited = _exit_handlers()
+        internals.disown_finalizers()
+        stop = serve()
+        if stop.finalize:
+            _drop_exit_handlers(inherited, keep_projects=stop.last)
+            ctypes.pythonapi.Py_Exit(0)  # Runs destructors, where os._exit would not.
+    except BaseException:
+        traceback.print_exc()
+        os._exit(3)
+    os._exit(0)
+
+
+def _exit_handlers() -> list[Callable[..., object]]:
+    """atexit lists its handlers only by comparing each with what is being unregistered."""
+    handlers: list[Callable[..., object]] = []
+
+    class Lister:
+        def __call__(self) -> None: ...
+
+        def __eq__(self, other: object) -> bool:
+            if callable(other):
+                handlers.append(other)
+            return False
+
+    atexit.unregister(Lister())
+    return handlers
+
+
+def _drop_exit_handlers(inherited: list[Callable[..., object]], keep_projects: bool) -> None:
+    """Those are the controller's to run. But the project's own must also see the state that the tests left."""
+    binaries = link.connected().plan.instrumented.binaries
+    packages = {binary.module.partition(".")[0] for binary in binaries if binary.module} if keep_projects else set()
+    for handler in inherited:
+        parts = str(getattr(handler, "__module__", "")).split(".")
+        of_project = parts[0] in packages and not any(part.startswith(("test", "conftest")) for part in parts)
+        # These two act only on what this process made.
+        if not of_project and parts[0] not in ("weakref", "multiprocessing"):
+            atexit.unregister(handler)

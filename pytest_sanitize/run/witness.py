@@ -1,0 +1,57 @@
+"""Turns what a worker left in the logs into judged findings, of a test or of none."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_sanitize.model import Finding, Role, Tool
+from pytest_sanitize.run import markers
+from pytest_sanitize.run.attempt import Attempt
+from pytest_sanitize.run.evidence import Evidence, is_fatal
+from pytest_sanitize.run.plan import Plan
+from pytest_sanitize.run.triage import UNINITIALISED, Triage
+
+_CORRUPTING = ("out-of-bounds-index", "insufficient-object-size", "dynamic-type-mismatch")
+_OF_NO_TEST = ("import", "shutdown")
+
+
+class Witness:
+    def __init__(self, plan: Plan, logs: Path) -> None:
+        self._tools = plan.settings.tools
+        self.triage = Triage(plan)
+        self.evidence = Evidence(logs, self.triage.owns)
+        self.strays: dict[str, Finding] = {}  # Findings that belong to no test, by fingerprint.
+
+    def of_test(self, attempt: Attempt, when: str, logged: Sequence[Finding], given: Sequence[Finding] = ()) -> None:
+        """`logged` is from the worker's logs; `given` is from executables and processes that it looked into itself."""
+        for finding in given:
+            if finding.when in _OF_NO_TEST:
+                self._keep(self.triage.judge([finding], None), finding.when)
+        nodeid = attempt.item.nodeid
+        own = self.triage.from_interpreter(logged, nodeid)
+        attempt.wants_origin |= any(each.kind == UNINITIALISED and not each.stack(Role.ORIGIN) for each in logged)
+        attempt.damaged |= any(_damages(finding) for finding in own if not finding.process)
+        findings = [*own, *(finding for finding in given if finding.when not in _OF_NO_TEST)]
+        self.add(attempt, when, findings)
+
+    def add(self, attempt: Attempt, when: str, findings: Sequence[Finding]) -> None:
+        if findings:
+            expectations = markers.expectations(attempt.item, self._tools)
+            attempt.add(self.triage.judge(findings, attempt.item.nodeid, expectations), when)
+
+    def of_no_test(self, findings: Iterable[Finding], when: str) -> None:
+        self._keep(self.triage.judge(self.triage.from_interpreter(findings, None), None), when)
+
+    def of_finished_test(self, finding: Finding, nodeid: str | None) -> None:
+        self._keep(self.triage.judge([finding], nodeid), "shutdown")
+
+    def _keep(self, findings: Iterable[Finding], when: str) -> None:
+        for finding in findings:
+            self.strays.setdefault(finding.fingerprint, replace(finding, when=when))
+
+
+def _damages(finding: Finding) -> bool:
+    """Memory may be corrupt, or the tool would not report this again in the same process."""
+    return is_fatal(finding) or finding.tool in (Tool.TSAN, Tool.VALGRIND) or finding.kind in _CORRUPTING

@@ -1,0 +1,110 @@
+"""A worker's life: it takes commands until it is told to stop, or dies."""
+
+from __future__ import annotations
+
+import ctypes
+import io
+import os
+import signal
+import sys
+import threading
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+
+import pytest
+
+from pytest_sanitize.model import Tool
+from pytest_sanitize.run import carry, internals, link
+from pytest_sanitize.run.channel import Channel, out_of_the_way
+from pytest_sanitize.run.executor import Executor
+from pytest_sanitize.run.home import Home
+from pytest_sanitize.run.messages import CheckLeaks, Command, Event, Finished, Job, Paused, Ready, Resume, Stop
+from pytest_sanitize.run.shim.calls import Shim
+
+_LINE_BUFFERED = 1
+
+
+class Worker:
+    def __init__(
+        self, session: pytest.Session, items: Sequence[pytest.Item | None], home: Home, under_tool: bool
+    ) -> None:
+        self._config = session.config
+        self._home = home
+        self._commands: Channel[Command] = Channel(home.commands)
+        self._events: Channel[Event] = Channel(home.events)
+        self._jobs: deque[Job] = deque()
+        self._orders: deque[Command] = deque()
+        self._lock = threading.RLock()  # Subtests report from any thread.
+        plan = link.connected().plan
+        if Tool.TSAN in plan.settings.tools and plan.shim and under_tool:
+            Shim().plant_race()
+        self._executor = Executor(session, items, self, home.logs, under_tool)
+
+    def serve(self, routes: dict[str, internals.Route]) -> Stop:
+        routes.clear()
+        routes.update(self._executor.routes)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        self.send(Ready(self._prepare_output()))
+        waiting = True
+        while not isinstance(command := self._next(waiting), Stop):
+            if isinstance(command, Resume):
+                waiting = False
+            elif isinstance(command, CheckLeaks):
+                self.send(self._executor.check_leaks())
+            else:
+                result = self._executor.run(command)
+                waiting = not isinstance(result, Finished) or result.waiting
+                self.send(result)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        farewell = self._executor.finish()
+        self.send(replace(farewell, carried=carry.pack(self._config) if command.finalize else {}))
+        routes.clear()
+        return command
+
+    def send(self, event: Event) -> None:
+        with self._lock:
+            self._events.send(event)
+
+    def pause(self, event: Paused) -> None:
+        with self._lock:
+            self.send(event)
+            if not isinstance(order := self._next(waiting=True), Resume):
+                self._orders.append(order)
+                raise KeyboardInterrupt
+
+    def _next(self, waiting: bool) -> Command:
+        block = False
+        while True:
+            try:
+                self._commands.receive(block)
+            except KeyboardInterrupt:
+                waiting = True  # The controller got it too, and will say what to do.
+            while self._commands.received:
+                command = self._commands.received.popleft()
+                self._jobs.append(command) if isinstance(command, Job) else self._orders.append(command)
+            if self._orders:
+                return self._orders.popleft()
+            if self._jobs and not waiting:
+                return self._jobs.popleft()
+            block = True
+
+    def _prepare_output(self) -> tuple[int, ...]:
+        """Make sure that what a test prints survives its crash. Returns the descriptors that capture it."""
+        libc = ctypes.CDLL(None)
+        libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _LINE_BUFFERED, 0)
+        capture = self._config.pluginmanager.get_plugin("capturemanager")
+        if capture is None or self._config.getoption("capture") != "fd":
+            if isinstance(sys.stdout, io.TextIOWrapper):
+                sys.stdout.reconfigure(line_buffering=True)
+            # Last words, such as a Go traceback, go to descriptor 2. The controller passes them on.
+            stderr = os.open(self._home.stderr, os.O_RDWR | os.O_APPEND)
+            os.dup2(stderr, 2)
+            os.close(stderr)
+            return ()
+        capture.read_global_capture()  # What the previous worker left in the files that we share.
+        capture.resume_global_capture()
+        descriptors = out_of_the_way(os.dup(1)), out_of_the_way(os.dup(2))
+        capture.suspend_global_capture()
+        return descriptors
