@@ -40,20 +40,21 @@ def _frame(text: str) -> Frame:
         return Frame(known(journal[1].replace("n/a", "")), module=known(journal[2].replace("n/a", "")), offset=offset)
     tail = at or library
     end = arguments.start() if arguments else len(text) - len(tail[0]) if tail else len(text)
-    function = known(text[:end])
+    function = None if text.startswith("0x") else known(text[:end])
     if at:
         return Frame(function, at[1], int(at[2]))
     return Frame(function, module=library[1] if library else None)
 
 
 class GdbReader(Reader):
-    cues = ("SIG", "(gdb) ", "#0 ", "signal ", "Signal: ")
+    cues = ("SIG", "(gdb) ", "#0 ", "Signal: ")
     headline = re.compile(
         r"(?:(?:Program|Thread [\d.]+(?: \"[^\"]{0,80}\")?) received|Program terminated with) signal "
         r"(?P<signal>SIG[A-Z0-9]+|EXC_\w+|\d+), (?P<words>[^.]*)"
         r"|Signal: \d+ \((?P<journal>SEGV|ABRT|BUS|FPE|ILL)\)"
         rf"|(?P<command>{_BACKTRACE_COMMAND.pattern})"
-        r"|#0  (?:0x[0-9a-f]{8,16} (?:in \S.* \(.*|\S+ \(\S+ \+ 0x\w+\)$)|[^\s0]\S*(?:.* )?\((?:\)|[\w@]+=).*)"
+        r"|#0  (?:0x[0-9a-f]{8,16} (?:in \S.* \(.*|\S+ \(\S+(?: \+ 0x\w+)?\)$)"
+        r"|[^\s0]\S*(?:.* )?\((?:\)|[\w@]+=).*)"
         r"|#0 0x0[0-9a-f]{15} in \S.* \((?:\)|[\w@]+=).*"
     )
     patience = 150  # `bt full` prints locals between frames, and a core dump's libraries come before its stack.

@@ -103,6 +103,7 @@ class CheckReader(Reader):
             self._sure = self._traced = True
         elif frame := _FRAME.search(text):
             self._stack.add(_frame(frame["rest"] or ""))
+            self._sure = True
         elif symbol := backtrace_symbol(text.partition("] ")[0] + "]" if "] " in text else text):
             self._stack.add(replace(symbol, function=text.partition("] ")[2] or symbol.function))
         else:

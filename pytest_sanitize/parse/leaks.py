@@ -16,6 +16,7 @@ def amount(size: int, blocks: int) -> str:
 
 class LeakReader(SanitizerReader):
     cues = (" leak of ", "Sanitizer")
+    has_titles = False
     headline = re.compile(
         r"(?P<how>Direct|Indirect) leak of (?P<size>\d{1,20}) byte\(s\) in (?P<blocks>\d{1,20}) object"
         rf"|(?:==\d+== ?)?ERROR: LeakSanitizer: {DETECTED}"

@@ -110,7 +110,7 @@ class TerminateReader(Reader):
         self.done = not headline["type"]
 
     def claims(self, text: str) -> bool:
-        return "terminate called recursively" in text
+        return "terminate called recursively" in text or "what():" in text
 
     def take(self, text: str) -> bool:
         _, found, what = text.partition("what():")

@@ -56,7 +56,7 @@ _RACING = re.compile(
 )
 _SIGNAL_ACCESS = re.compile(r"The signal is caused by an? (READ|WRITE|UNKNOWN) memory access")
 _REGION = re.compile(
-    r"is located (\d+) bytes? (inside of|to the right of|to the left of|after|before) "
+    r"is located (\d{1,19}) bytes? (inside of|to the right of|to the left of|after|before) "
     r"(?:(\d+)-byte region|global variable '([^']{1,200})')"
 )
 _VARIABLE = re.compile(
@@ -81,7 +81,8 @@ def _bytes(count: str) -> str:
 class MemoryReader(SanitizerReader):
     cues = ("Sanitizer", " of size ")
     headline = re.compile(
-        rf"(?:==\d+== ?)?(?:(?:ERROR|WARNING|(?P<summary>SUMMARY)): )?{NAME}:? (?P<what>(?P<kind>{_KIND}|{_NEW_KIND})(?![\w-]).*)"
+        rf"(?:==\d+== ?)?(?:(?:ERROR|WARNING|(?P<summary>SUMMARY)): )?{NAME}:? "
+        rf"(?P<what>(?P<kind>{_KIND}|{_NEW_KIND})(?![\w-]).*)"
         # The line after a headline that was not pasted.
         r"|(?P<access>READ|WRITE) of size \d+ at 0x[0-9a-f]+ thread T"
         r"|(?<![a-z] )(?:Read|Write|Atomic (?:read|write)) of size \d+ at 0x[0-9a-f]+ by (?:main )?thread"
@@ -91,6 +92,7 @@ class MemoryReader(SanitizerReader):
         super().__init__(headline)
         self._accesses: list[str] = []
         self._place = ""
+        self._distance = 1 << 64
         self._headless = bool(headline["summary"])
         if headline["name"]:
             self._tool, self._kind, self._what = TOOLS[headline["name"]], _kind(headline["kind"]), headline["what"]
@@ -149,7 +151,9 @@ class MemoryReader(SanitizerReader):
         elif match := _REGION.search(text):
             freed = self._kind in ("heap-use-after-free", "double-free")
             region = f"{sized(match[3], freed)} region" if match[3] else f"the global '{match[4]}'"
-            self._place = self._place or f"{_bytes(match[1])} {_SIDES.get(match[2], match[2])} {region}"
+            if int(match[1]) < self._distance:  # Between two globals, both are named.
+                self._distance = int(match[1])
+                self._place = f"{_bytes(match[1])} {_SIDES.get(match[2], match[2])} {region}"
         elif match := _VARIABLE.search(text):
             side = "inside" if "inside" in match[4] else "before" if "underflows" in match[4] else "past the end of"
             name = f" '{match[3]}'" if match[3] else ""

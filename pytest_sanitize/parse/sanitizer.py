@@ -60,6 +60,8 @@ _SUMMARY_PLACE = re.compile(r"(?P<place>[^ ].*?)(?: in$| in (?P<function>.*)|(?<
 
 
 class SanitizerReader(Reader):
+    has_titles = True  # False: its reports have a single stack.
+
     def __init__(self, headline: re.Match[str]) -> None:
         super().__init__(headline)
         self.summary: str | None = None  # What follows the sanitizer's name in the SUMMARY line.
@@ -95,7 +97,7 @@ class SanitizerReader(Reader):
             self.summary, self.patience = summary["rest"], 6
             return True
         is_detail = self.detail(text)
-        for title, role in _TITLES:
+        for title, role in _TITLES if self.has_titles else ():
             if match := title.search(text):
                 self.open_stack(role, match.groupdict().get("thread") or "")
                 return True

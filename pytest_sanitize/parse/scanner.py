@@ -16,10 +16,12 @@ LONGEST_RAW = 64 * 1024
 _MOST_OPEN = 32
 _MOST_WAITING = 256
 _LONGEST_PENDING = 1 << 20
-_LINES_BEFORE_CUE = 8
+_LINES_BEFORE_CUE = 14
 _EARLIER_LINES = 120
 _ECHO_DISTANCE = 12
 _SURELY_A_FRAME = re.compile(r"\s*(?:#\d|File \"|by 0x|@ )")
+# A debugger shows the message again, as an argument of the function that printed it.
+_IN_DEBUGGER_STRING = re.compile(r'= ?0x[0-9a-f]+ (?:<[^"]*> )?"[^"]*$')
 _UNIQ_COUNT = re.compile(r" {1,6}(\d{1,6}) ")
 # A report inside a JSON string, a Python repr or a syslog record.
 _FOLDED = re.compile(r"(?:\\n|#012)(?:\s*#\d+ |\\n|#012|\\t|#011|==\d+==|  File |  what\(\))")
@@ -178,10 +180,15 @@ class Scanner:
         return -affinity, bool(line.channel) and report.channel != line.channel, -report.last
 
     def _starts(self, line: Line, original: str, reports: list[_Report]) -> bool:
+        cues = {cue for cue in self._gates if cue in line.text}
+        if not cues and _SURELY_A_FRAME.match(line.text):
+            return False
         for kind in self._formats:
-            if (kind.gate or any(cue in line.text for cue in kind.cues)) and (match := kind.headline.search(line.text)):
+            if (kind.gate or not cues.isdisjoint(kind.cues)) and (match := kind.headline.search(line.text)):
                 break
         else:
+            return False
+        if _IN_DEBUGGER_STRING.search(line.text, max(0, match.start() - 400), match.start()):
             return False
         for report in reports:
             if report.reader.claims(text := report.own_text(line)):
@@ -194,7 +201,9 @@ class Scanner:
         report.keep(original)
         self._strays.clear()
         self._skipped = ""
-        self._open = [each for each in self._open if each.channel != line.channel][-_MOST_OPEN:]
+        # Reports in other formats stay open: another thread or process may have interrupted them.
+        others = [each for each in self._open if each.channel != line.channel or type(each.reader) is not kind]
+        self._open = others[-_MOST_OPEN:]
         self._open.append(report)
         self._waiting.append(report)
         return True

@@ -7,14 +7,14 @@ import re
 # A plain string to look for, what else its surroundings must match, and the hint.
 _HINTS: tuple[tuple[str, str, str, str], ...] = (
     (
+        "ASan runtime",
         "ASan runtime does not come first",
-        "",
         "ASan's runtime was not the first library loaded, so the program never ran",
         "preload it (LD_PRELOAD=$(gcc -print-file-name=libasan.so)), or let `pytest --sanitize=asan` do so",
     ),
     (
+        "ASan runtime",
         "incompatible ASan runtimes",
-        "",
         "two ASan runtimes are in one process",
         "build everything with one compiler, and with clang add -shared-libsan",
     ),

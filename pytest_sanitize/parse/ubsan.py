@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from pytest_sanitize.model import Finding, Frame, Role
+from pytest_sanitize.model import Finding, Frame
 from pytest_sanitize.parse.frames import describe, path_start, position
 from pytest_sanitize.parse.sanitizer import SanitizerReader
 
@@ -29,7 +29,7 @@ _KINDS = tuple(
         (r"^assumption of \d+ byte alignment", "alignment-assumption"),
         (r"misaligned address", "misaligned-pointer-use"),
         (r"with insufficient space", "insufficient-object-size"),
-        (r"not a valid value for type '(?:const )?(?:bool|_Bool|BOOL)'", "invalid-bool-load"),
+        (r"not a valid value for type '(?:bool|BOOL)'", "invalid-bool-load"),  # To the runtime, _Bool is an enum.
         (r"not a valid value for type", "invalid-enum-load"),
         (r"outside the range of representable values", "float-cast-overflow"),
         (r"through pointer to incorrect function type", "function-type-mismatch"),
@@ -63,6 +63,7 @@ class UbsanReader(SanitizerReader):
         rf"|SUMMARY: (?:UndefinedBehavior|Address|Thread|Memory)Sanitizer: {UNNAMED} (?P<place>.*)"
     )
     patience = 12
+    has_titles = False
 
     def __init__(self, headline: re.Match[str]) -> None:
         super().__init__(headline)
@@ -94,5 +95,4 @@ class UbsanReader(SanitizerReader):
         elif kind == UNNAMED and not self.summary:
             return None
         self.use_summary_place(place)
-        self.stacks = [stack for stack in self.stacks if stack.role is Role.ERROR]
         return self.build("ubsan", kind, self._message, self.python_stacks())

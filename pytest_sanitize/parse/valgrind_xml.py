@@ -93,7 +93,8 @@ def _spell(frame: Frame) -> str:
 class ValgrindXmlReader(Reader):
     """The same elements inside a log."""
 
-    cues = ("<error>", "<fatal_signal>")
+    cues = ("<stack>",)
+    gate = re.compile("<stack>")
     headline = re.compile(r"<(error|fatal_signal)>")
     patience = 20
 

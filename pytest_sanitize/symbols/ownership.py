@@ -36,6 +36,7 @@ class Placed:
     frame: Frame
     stable: str = ""  # Its file, as every checkout names it.
     path: Path | None = None  # Where that file can be read.
+    wrapper: bool = False  # Cython's argument parsing, which it files under the `def` line.
 
 
 class Ownership(Protocol):
@@ -82,7 +83,8 @@ class _CythonLines:
                 placed = _placed(replace(frame, line=line, column=None), origin, True, self._files)
                 source = self._files.read(placed.path) if placed.path else None
                 function = (source and source.scope(line)) or cython_name(frame.function or "") or "<module>"
-                return replace(placed, frame=replace(placed.frame, function=function))
+                wrapper = "__pyx_pw_" in (frame.function or "")
+                return replace(placed, frame=replace(placed.frame, function=function), wrapper=wrapper)
         return _placed(frame, file, False, self._files)
 
 
@@ -139,7 +141,12 @@ class LiveOwnership:
         return _placed(frame, file, own and not glue, self._files)
 
     def review(self, stack: Sequence[Placed]) -> Sequence[Placed]:
-        return stack
+        return [
+            replace(placed, frame=replace(placed.frame, own=False))
+            if placed.wrapper and index and stack[index - 1].frame.function == placed.frame.function
+            else placed
+            for index, placed in enumerate(stack)
+        ]
 
     @staticmethod
     def _linked_in(frame: Frame) -> bool:
@@ -196,8 +203,6 @@ class LogOwnership:
 
 
 def _defines(source: Source, frame: Frame) -> bool:
-    words = re.findall(r"[A-Za-z_]\w*", qualified_name(frame.function or ""))
-    made_by_macro = (
-        not words or words[-1] in ("TestBody", "operator", "module", "test_method") or "DOCTEST" in words[-1]
-    )
+    words = [word for word in re.findall(r"[A-Za-z_]\w*", qualified_name(frame.function or "")) if word != "operator"]
+    made_by_macro = not words or words[-1] in ("TestBody", "module", "test_method") or "DOCTEST" in words[-1]
     return made_by_macro or any(word in source.text for word in words[-2:])

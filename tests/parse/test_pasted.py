@@ -1,0 +1,171 @@
+"""Logs as people paste them."""
+
+import itertools
+import json
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.pasted import FORMS, gist, read
+from support.planted import sanitized, under
+
+from pytest_sanitize.model import Role
+from pytest_sanitize.parse.log import parse_chunks, parse_text
+from pytest_sanitize.symbols.grouping import group
+
+# {n} differs on each line.
+PREFIXES = (
+    "2024-03-01T10:00:{n:02}.1234567Z ",
+    "test (3.12)\tRun tests\t2024-03-01T10:00:{n:02}.1234567Z ",
+    "2024-03-01T10:00:{n:02}.1234567Z 59: ",
+    "149: ",
+    "10:00:{n:02}  ",
+    "[10:00:{n:02}] ",
+    "Mar  1 10:00:{n:02} box app[77]: ",
+    "03-01 10:00:{n:02}.375 18800 18840 I wrap.sh : ",
+    "(Worker pid=17, ip=192.0.2.1) ",
+    "(pid=17) [2024-03-01 10:00:{n:02},600 E 17 18] logging.cc:361: ",
+    "api-1    | ",
+    "#12 {n}.532 ",
+    "E       ",
+    "> ",
+    "      1 ",
+    "INFO - runner {n} - stderr: ",
+)
+ASAN = FORMS["asan"][1]
+quick = settings(derandomize=True, database=None, deadline=None, max_examples=120)
+
+
+def real_reports():
+    return [
+        sanitized("address", "use-after-free", options="color=always"),
+        sanitized("thread", "race", options="symbolize=1"),
+        under("valgrind", "use-after-free", "-q", "--leak-check=full", "--track-origins=yes"),
+    ]
+
+
+reports = st.deferred(lambda: st.sampled_from([*real_reports(), *(text for _, text in FORMS.values())]))
+
+
+def prefixed(text, prefix):
+    return "".join(f"{prefix.format(n=n % 60)}{line}".rstrip() + "\n" for n, line in enumerate(text.splitlines()))
+
+
+def frames(findings):
+    return [[(stack.role, stack.frames) for stack in finding.stacks] for finding in findings]
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_each_form_reads_the_same_behind_any_prefix(name):
+    expected, text = FORMS[name]
+    assert gist(read(text)) == expected
+    for prefix in PREFIXES:
+        assert frames(read(prefixed(text, prefix))) == frames(read(text)), prefix
+
+
+@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize(
+    "damage",
+    [
+        pytest.param(lambda text: re.sub(r"(?m)^[ \t]+", "", text), id="no indentation"),
+        pytest.param(lambda text: re.sub(r"(?m)^(.*)$", r"[0m[1;31m\1", text), id="colour without ESC"),
+        pytest.param(lambda text: text.replace("*", ""), id="no asterisks"),
+        pytest.param(lambda text: re.sub(r"(?m)^==\d+==", "", text), id="no process id"),
+        pytest.param(lambda text: text.replace("\n", "\n\n"), id="double spaced"),
+        pytest.param(lambda text: text.replace("\n", " [repeated 3x across cluster]\n"), id="Ray"),
+        pytest.param(lambda text: text.replace("0x4f", "0x4[114](https://example.org/x#step:5:115)f"), id="links"),
+        pytest.param(lambda text: re.sub(r"(?m)^( *)#(?=\d+ +0x)", r"\1", text), id="no frame marks"),
+        pytest.param(lambda text: "tests/test_a.py::test_b[x y] " + text.lstrip(), id="begins in mid-line"),
+    ],
+)
+def test_pasting_damage_changes_no_finding(name, damage):
+    expected, text = FORMS[name]
+    assert gist(read(damage(text))) == expected
+
+
+@pytest.mark.parametrize("width", range(64, 112, 3))
+@pytest.mark.parametrize("name", ["asan", "valgrind with base names"])
+def test_hard_wrapped_frames_are_joined(name, width):
+    expected, text = FORMS[name]
+    wrapped = [line[start : start + width] for line in text.splitlines() for start in range(0, len(line) or 1, width)]
+    assert gist(read("\n".join(wrapped))) == expected
+
+
+def test_a_report_inside_a_json_string_is_unfolded():
+    assert gist(read(json.dumps({"level": "error", "stderr": ASAN}))) == FORMS["asan"][0]
+
+
+@pytest.mark.parametrize("prefixes", [("1: ", "2: "), ("a | ", "b | "), ("(pid=1) ", "(pid=2) ")])
+def test_processes_that_write_at_once_are_told_apart_by_prefix(prefixes):
+    texts = ASAN, ASAN.replace("table", "queue")
+    columns = (prefixed(text, prefix).splitlines(True) for text, prefix in zip(texts, prefixes, strict=True))
+    mixed = "".join(itertools.chain.from_iterable(zip(*columns, strict=True)))
+    assert frames(read(mixed)) == frames(read(texts[0]) + read(texts[1]))
+
+
+def test_interleaved_frames_are_told_apart_by_number_and_module():
+    headlines = [f"=={pid}==ERROR: AddressSanitizer: SEGV on unknown address 0x0" for pid in (1, 2)]
+    order = [(0, "a"), (0, "b"), (1, "a"), (1, "b"), (2, "b"), (2, "a")]
+    findings = parse_text("\n".join([*headlines, *(f"  #{n} 0x10  (/bin/{name}+0x10)" for n, name in order)]))
+    modules = sorted([frame.module for frame in finding.stacks[0].frames] for finding in findings)
+    assert modules == [["/bin/a"] * 3, ["/bin/b"] * 3]
+
+
+def test_another_tools_line_does_not_end_a_report():
+    text = ASAN.replace("freed by", "x.c:1:2: runtime error: division by zero\n[ 40%] Building\nfreed by")
+    first, second = read(text)
+    assert first.stack(Role.FREED).frames[1].function == "grow"
+    assert second.kind == "integer-divide-by-zero"
+
+
+def test_counts_from_uniq_are_kept():
+    [finding] = group(read("     12 x.c:1:2: runtime error: division by zero\n" * 2))
+    assert finding.count == 24
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "x.c:1:10: fatal error: zlib.h: No such file or directory",
+        "fatal error: too many errors emitted, stopping now",
+        "RuntimeError: runtime error: bad value",
+        "-- Enabling AddressSanitizer use-after-scope checks",
+        "==7==WARNING: AddressSanitizer failed to allocate 0xffffffff bytes",
+        "==7==    definitely lost: 0 bytes in 0 blocks",
+        "test_panic.py::test_terminate_on_SIGSEGV PASSED <Conn object at 0x7f00>",
+        "(app:7): GLib-CRITICAL **: 10:00:01: g_free: assertion 'p != NULL' failed",
+        'Thread 1 "app" received signal SIGINT, Interrupt.',
+        "*** SIGTERM received at time=1700000000 on cpu 3 ***",
+        "#0 /var/www/index.php(12): run()",
+    ],
+)
+def test_lines_that_only_look_like_reports_are_no_findings(line):
+    assert parse_text(line) == []
+
+
+@quick
+@given(reports, st.data())
+def test_a_cut_report_never_gives_half_a_path(text, data):
+    cut = text[: data.draw(st.integers(0, len(text)))]
+    files = {frame.file for finding in read(text) for stack in finding.stacks for frame in stack.frames}
+    assert {finding.location.file for finding in read(cut) if finding.location} <= files
+
+
+@quick
+@given(st.lists(reports, min_size=1, max_size=3), st.integers(1, 3000), st.sampled_from(PREFIXES))
+def test_reports_far_apart_read_as_they_do_alone_wherever_the_pieces_end(texts, size, prefix):
+    log = prefixed(("[ 40%] Building an object\n" * 160).join(texts), prefix)
+    pieces = [log[start : start + size] for start in range(0, len(log), size)]
+    alone = [finding for text in texts for finding in parse_text(text)]
+    assert frames(parse_chunks(pieces)) == frames(alone)
+
+
+@quick
+@given(reports, st.lists(st.tuples(st.integers(0, 2000), st.integers(0, 40), st.text(max_size=6)), max_size=8))
+def test_a_mangled_report_gives_well_formed_findings(text, edits):
+    for start, length, junk in edits:
+        text = text[:start] + junk + text[start + length :]
+    findings = read(text)
+    assert all(re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", finding.kind) for finding in findings)
+    assert all(finding.stacks[0].role is Role.ERROR and len(finding.fingerprint) == 16 for finding in findings)
