@@ -115,8 +115,12 @@ def _for_linker(words: list[str]) -> list[str]:
 def rewrite(call: Call, settings: Settings) -> list[str]:
     """The project's flags without those that hide defects, then ours, then the user's."""
     # A setup script's trial of a flag relies on -Werror.
-    trial = bool(call.sources) and not any(
-        os.path.abspath(name).startswith(settings.roots) or len(_read(name, 2048)) == 2048 for name in call.sources
+    trial = (
+        settings.salt is not None
+        and bool(call.sources)
+        and not any(
+            os.path.abspath(name).startswith(settings.roots) or len(_read(name, 2048)) == 2048 for name in call.sources
+        )
     )
     kept: list[str] = []
     exemptions: list[str] = []
@@ -230,13 +234,14 @@ def _compile(command: list[str], call: Call, settings: Settings) -> tuple[int, b
 def main(directory: str, language: str, arguments: list[str]) -> int:
     settings = Settings(directory)
     compiler = settings.compilers.get(language)
-    if not compiler:
-        print("c++: error: no C++ compiler matches the C compiler; install it, or set CXX", file=sys.stderr)
-        return 127
     # The real compiler may itself be a wrapper that looks for the next one on PATH.
     ours = os.path.join(directory, "bin")
     os.environ["PATH"] = ":".join(part for part in os.environ.get("PATH", os.defpath).split(":") if part != ours)
     call = Call(_expanded(arguments))
+    if not compiler:
+        message = b"c++: error: no C++ compiler matches the C compiler; install it, or set CXX\n"
+        sys.stderr.buffer.write(message)
+        return _enter(settings, call, 127, message, [])
     places = [os.path.abspath(name) for name in (*call.inputs, call.output) if name]
     # A runtime defines the functions that it intercepts, so an instrumented probe would find some that libc lacks.
     if not call.inputs or any(mark in place for place in places for mark in _PROBE_PLACES):
@@ -251,9 +256,14 @@ def main(directory: str, language: str, arguments: list[str]) -> int:
         read = [os.path.abspath(name) for name in call.inputs]
         if call.links and call.sources and status == 0:
             read += _headers(command, call)
+    return _enter(settings, call, status, text, read)
+
+
+def _enter(settings: Settings, call: Call, status: int, text: bytes, read: list[str]) -> int:
+    """Add the call to the journal, in one write, since compilers run side by side."""
     sources = [os.path.abspath(name) for name in call.sources]
-    entry = (status, sources, os.path.abspath(call.output), "-shared" in command, text if status else b"", read)
-    with open(os.path.join(directory, "journal"), "ab", buffering=0) as journal:
+    entry = (status, sources, os.path.abspath(call.output), "-shared" in call.arguments, text if status else b"", read)
+    with open(os.path.join(settings.directory, "journal"), "ab", buffering=0) as journal:
         journal.write(marshal.dumps(entry))
     return status
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,17 @@ def inspect(path: Path) -> ElfInfo | None:
             return _read(ELFFile(stream), path.name)
     except (ELFError, ConstructError, OSError, ValueError, OverflowError, MemoryError, AssertionError, struct.error):
         return None
+
+
+def exports_and_imports(path: Path, names: Iterable[str]) -> tuple[set[str], set[str]]:
+    """Which of these symbols a binary defines, and which it expects from elsewhere."""
+    from elftools.elf.elffile import ELFFile
+
+    with path.open("rb") as stream:
+        elf: Any = ELFFile(stream)
+        symbols = _Symbols(elf, elf.get_section_by_name(".dynsym"))
+        found = {name: symbols.find(re.escape(name.encode()) + rb"\0") for name in names}
+    return {name for name in found if True in found[name]}, {name for name in found if False in found[name]}
 
 
 class _Symbols:

@@ -78,13 +78,18 @@ def build_package(
         site=entry / "site",
         dependency=project.dependency,
         state=state,
+        notes=tuple(
+            f"{job.name} is built with -O2, which can hide defects, because {function} is `inline` without `static`"
+            for function in record.inlined[:1]
+        ),
     )
 
 
 def _installed() -> list[str]:
     """Without isolation, the build's tools are whichever the environment has."""
     folder = sysconfig.get_path("purelib")
-    return sorted(name for name in os.listdir(folder) if name.endswith("-info")) if os.path.isdir(folder) else []
+    names = os.listdir(folder) if os.path.isdir(folder) else []
+    return [folder, *sorted(name for name in names if name.endswith("-info"))]
 
 
 def _builds(job: Job) -> list[str]:

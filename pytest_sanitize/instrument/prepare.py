@@ -163,6 +163,7 @@ def _msan_refusal() -> SanitizeError:
 
 
 def _notes(products: Sequence[Product], tools: Sequence[Tool]) -> Iterator[str]:
+    yield from (note for product in products for note in product.notes)
     wanted = compiled_tools(tools)
     found = [binary for product in products if product.site or not product.native for binary in product.binaries]
     if plain := [binary.name for binary in found if not set(wanted) <= set(binary.tools)]:

@@ -82,6 +82,7 @@ class Product:
     dependency: bool = False  # From an sdist or a requirement, so its Python code must come from `site` too.
     native: NativeTree | None = None
     state: str = "built"  # "built", "cached" or "found"
+    notes: tuple[str, ...] = ()  # Warnings for the header.
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ class Record:
     generated: list[str]
     asked_for: list[str]
     mirror: str
+    inlined: list[str]  # Functions that exist only when inlined, for which the build had to be optimised.
 
     def matches(self, names: str, hashes: Hashes) -> bool:
         return (

@@ -13,7 +13,7 @@ from pathlib import Path
 from pytest_sanitize.errors import SanitizeError
 from pytest_sanitize.instrument import binaries, cache, pep517, records
 from pytest_sanitize.instrument.flags import compiled_tools
-from pytest_sanitize.instrument.journal import CompilerCall, hidden_failure, read_journal
+from pytest_sanitize.instrument.journal import CompilerCall, hidden_failure, read_journal, undefined_inline_functions
 from pytest_sanitize.instrument.mirror import Mirror, vendored_binaries
 from pytest_sanitize.instrument.packages import Job
 from pytest_sanitize.instrument.process import Progress, error_excerpt
@@ -32,17 +32,22 @@ def build(job: Job, hashes: Hashes, progress: Progress) -> tuple[Path, Record]:
     mirror = Mirror(job.project.root, job.workspace / "tree", alone=job.project.dependency)
     started = time.time_ns()
     previous, states = _synchronize(job, mirror, hashes)
-    try:
-        wheel, calls = _compile(job, mirror, previous, progress)
-    except SanitizeError as error:
-        raise SanitizeError(error.cause.replace(str(mirror.top), str(mirror.real_top)), error.remedy) from None
     with cache.locked_entry("product-" + cache.digest(job.workspace, started, os.getpid())) as entry:
         try:
-            pep517.unpack(wheel.path, entry)
-            record = _record(job, mirror, entry, states, previous, calls, wheel, started)
+            inlined = previous.inlined if previous else []
+            wheel, calls = _compile(job, mirror, previous, bool(inlined), entry, progress)
+            if not inlined and (
+                inlined := undefined_inline_functions(calls, mirror.top, [*binaries.candidates(entry)])
+            ):
+                progress(f"building {job.name} again with -O2: {inlined[0]} is `inline` without `static`")
+                previous, states = _synchronize(job, mirror, hashes)
+                wheel, calls = _compile(job, mirror, previous, True, entry, progress)
+            record = _record(job, mirror, entry, states, previous, calls, wheel, started, inlined)
             record.save(entry)
-        except BaseException:
+        except BaseException as error:
             cache.remove(entry)
+            if isinstance(error, SanitizeError):
+                raise SanitizeError(error.cause.replace(str(mirror.top), str(mirror.real_top)), error.remedy) from None
             raise
     cache.store(job.workspace / "mirror.json", {"entry": entry.name, "states": states})
     for folder in ("wheel", "tmp"):
@@ -86,7 +91,7 @@ def _generated_files_hold(job: Job, previous: Record, current: Mapping[str, str 
 
 
 def _compile(
-    job: Job, mirror: Mirror, previous: Record | None, progress: Progress
+    job: Job, mirror: Mirror, previous: Record | None, optimised: bool, entry: Path, progress: Progress
 ) -> tuple[pep517.Wheel, list[CompilerCall]]:
     wrappers, log = job.workspace / "wrappers", job.workspace / "build.log"
     for leftover in (log, wrappers / "journal", job.workspace / "wheel", job.workspace / "tmp"):
@@ -96,8 +101,9 @@ def _compile(
     (job.workspace / "tmp").mkdir()
     # A new header can hide another of its name, and no kept object would know.
     salt = cache.digest([name for name in job.listing.files if name.endswith(HEADERS)])
+    flags = (*(("-O2", "-fno-builtin") if optimised else ()), *job.request.flags)
     variables = build_environment(
-        job.toolchain, job.request.tools, job.request.flags, wrappers, {mirror.top: mirror.real_top}, salt
+        job.toolchain, job.request.tools, flags, wrappers, {mirror.top: mirror.real_top}, salt
     )
     variables.update(TMPDIR=str(job.workspace / "tmp"), GIT_CEILING_DIRECTORIES=str(job.workspace))
     for name in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"):  # In a git hook these name the user's own.
@@ -109,13 +115,15 @@ def _compile(
         job.name, mirror.path, job.workspace / "wheel", job.request, variables, asked_for, log, progress
     )
     calls = read_journal(wrappers)
-    if failure := hidden_failure(calls, mirror.top):
+    if failure := hidden_failure(calls, mirror.top, mirror.path):
         what = os.path.relpath(failure.sources[0], mirror.path) if failure.sources else Path(failure.output).name
         raise SanitizeError(
             f"{what} failed to build, and the build of {job.name} went on without it:\n"
             f"{error_excerpt(failure.errors.decode(errors='replace'))}\n  full log: {log}",
             "mend the error above; without that extension the tests would check none of its code",
         )
+    cache.empty(entry)
+    pep517.unpack(wheel.path, entry)
     return wheel, calls
 
 
@@ -128,6 +136,7 @@ def _record(
     calls: list[CompilerCall],
     wheel: pep517.Wheel,
     started: int,
+    inlined: list[str],
 ) -> Record:
     opened = mirror.files_read(states)  # First, since what follows reads some of them.
     read = {os.path.realpath(path) for path in {path for call in calls for path in call.read}}
@@ -164,6 +173,7 @@ def _record(
         generated=generated,
         asked_for=list(wheel.asked_for),
         mirror=str(mirror.path),
+        inlined=inlined,
     )
 
 

@@ -10,6 +10,7 @@ import sysconfig
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from pytest_sanitize.instrument import cache
 from pytest_sanitize.instrument.flags import compile_flags, compiled_tools, link_flags
 from pytest_sanitize.instrument.process import clean_environment
 from pytest_sanitize.instrument.products import Toolchain
@@ -64,6 +65,7 @@ def build_environment(
     }
     _update(directory / "settings", marshal.dumps(settings))
     _update(directory / "driver.py", DRIVER.read_bytes())
+    cache.remove(directory / "__pycache__")
 
     # The environment's own interpreter may be gone when another environment uses this build.
     start = shlex.join([os.path.realpath(sys.executable), "-I", "-S", "-c", _START, str(directory)])

@@ -1,0 +1,1 @@
+from support.projects import cache_directory  # noqa: F401

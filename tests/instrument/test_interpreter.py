@@ -1,0 +1,51 @@
+"""A Python that is itself linked with a sanitizer."""
+
+import os
+import pickle
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+from support.projects import Checkout, compiler, prepare_command, run
+
+from pytest_sanitize.model import Tool
+
+
+def link_python(path, family, *flags):
+    setting = sysconfig.get_config_var
+    source = "int Py_BytesMain(int, char **); int main(int n, char **words) { return Py_BytesMain(n, words); }"
+    libraries = [f"-L{setting('LIBDIR')}", f"-L{setting('LIBPL')}", f"-Wl,-rpath,{setting('LIBDIR')}"]
+    libraries += [f"-lpython{setting('LDVERSION')}", *setting("LIBS").split(), "-lm", "-rdynamic"]
+    command = [compiler(family), "-fsanitize=address", *flags, "-x", "c", "-", "-o", path, *libraries]
+    subprocess.run(command, input=source, text=True, check=True)
+    return path
+
+
+def prepare_under(python, checkout, tools, **variables):
+    paths = os.pathsep.join([*filter(None, sys.path), os.path.dirname(sys.modules["pytest_sanitize"].__path__[0])])
+    environment = {**os.environ, "ASAN_OPTIONS": "detect_leaks=0", "PYTHONPATH": paths, **variables}
+    command = prepare_command(checkout.root, tools, python, isolated=True)
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"), [("gcc", []), ("clang", [])], ids=["gcc's shared runtime", "clang's static runtime"]
+)
+def test_the_interpreter_s_runtime_is_the_only_one(tmp_path, family, flags):
+    python = link_python(tmp_path / "python", family, *flags)
+    done = prepare_under(python, Checkout.of(tmp_path), "asan,ubsan")
+    assert done.returncode == 0, done.stderr
+    built = pickle.loads(bytes.fromhex(done.stdout))
+
+    assert (built.interpreter_tools, built.toolchain.family) == ((Tool.ASAN,), family)
+    assert not any("asan" in path.name for path in built.preload)
+    report = run(built, "fast.add(1); fast.overflow(4)", python).stderr
+    assert "signed integer overflow" in report
+    assert "heap-buffer-overflow" in report
+
+
+def test_another_tool_or_compiler_is_refused(tmp_path):
+    python, checkout = link_python(tmp_path / "python", "gcc", "-static-libasan"), Checkout.of(tmp_path)
+    assert "is built with asan" in prepare_under(python, checkout, "tsan").stderr
+    assert "gcc's runtime is already in use" in prepare_under(python, checkout, "asan", CC=compiler("clang")).stderr

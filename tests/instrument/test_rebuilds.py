@@ -1,0 +1,165 @@
+"""What rebuilds and what does not, and that no build is stale, torn, or changed while in use."""
+
+import os
+import pickle
+import subprocess
+
+import pytest
+from support.projects import PLAIN, Checkout, answer, compiler, prepare_command
+
+from pytest_sanitize.instrument.mirror import Mirror
+from pytest_sanitize.instrument.products import BuildMode
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    extra = {"tests/test_a.py": "", "tests/data.json": "1", "notes.txt": "", "flags.txt": "", "pkg/test_inside.py": "1"}
+    return Checkout.of(tmp_path, {**PLAIN, **extra})
+
+
+def test_tests_and_what_they_write_rebuild_nothing(checkout):
+    first = checkout.product()
+    written = [
+        "tests/test_a.py",
+        "tests/test_new.py",
+        "tests/data.json",
+        "tests/support.py",
+        "conftest.py",
+        "notes.txt",
+    ]
+    checkout.write(dict.fromkeys([*written, "report.json", "junit.xml", ".coverage", "out/result.csv"], "# changed"))
+    (checkout.root / "src/fast.c").touch()
+    checkout.said.clear()
+
+    second = checkout.product()
+
+    assert (first.state, second.state) == ("built", "cached")
+    assert (second.binaries, second.digest) == (first.binaries, first.digest)
+    assert checkout.said == []
+
+
+def test_an_edited_header_rebuilds_even_with_its_old_size_and_time(checkout):
+    first = checkout.prepare()
+    header = checkout.root / "src/answer.h"
+    old = header.stat()
+    header.write_text("#define ANSWER 43\n")
+    os.utime(header, ns=(old.st_atime_ns, old.st_mtime_ns))
+    second = checkout.prepare()
+
+    assert (answer(first), answer(second)) == (42, 43)
+    assert first.products[0].digest != second.products[0].digest
+    header.write_text("#define ANSWER 42\n")
+    assert checkout.product().binaries == first.binaries
+
+
+@pytest.mark.parametrize("access_times", [True, False])
+def test_any_file_that_the_build_read_rebuilds(checkout, monkeypatch, access_times):
+    if not access_times:
+        monkeypatch.setattr(Mirror, "files_read", lambda self, names: None)
+    checkout.write({"src/answer.h": "", "flags.txt": "-DANSWER=1"})
+    checkout.prepare()
+    checkout.write({"flags.txt": "-DANSWER=2"})
+    assert answer(checkout.prepare()) == 2
+
+
+def test_a_variable_that_the_build_script_names_rebuilds(checkout, monkeypatch):
+    checkout.write({"src/answer.h": ""})
+    for value in (1, 2):
+        monkeypatch.setenv("PKG_FLAGS", f"-DANSWER={value}")
+        assert answer(checkout.prepare()) == value
+    monkeypatch.setenv("SOME_JOB_ID", "17")
+    assert checkout.product().state == "cached"
+
+
+def test_a_header_beside_the_project_is_found_and_followed(checkout):
+    checkout.write({"src/answer.h": '#include "../../shared/value.h"\n'})
+    for value in (1, 2):
+        checkout.write({"../shared/value.h": f"#define ANSWER {value}\n"})
+        assert answer(checkout.prepare()) == value
+    assert checkout.product().state == "cached"
+
+
+def test_a_new_header_that_hides_another_rebuilds(checkout):
+    (checkout.root / "src/answer.h").unlink()
+    checkout.write({"include/answer.h": "#define ANSWER 1\n"})
+    assert answer(checkout.prepare()) == 1
+    checkout.write({"src/answer.h": "#define ANSWER 2\n"})
+    assert answer(checkout.prepare()) == 2
+
+
+def test_the_wheel_s_python_files_are_never_stale(checkout):
+    first = checkout.product()
+    checkout.write({"pkg/test_inside.py": "2", "pkg/test_new.py": "3"})
+    second = checkout.product()
+    assert second.state == "cached"
+    assert [(second.site / "pkg" / name).read_text() for name in ("test_inside.py", "test_new.py")] == ["2", "3"]
+    assert second.binaries[0].path.is_relative_to(second.site)
+    assert (first.site / "pkg/test_inside.py").read_text() == "1"
+
+    (checkout.root / "pkg/test_inside.py").unlink()
+    assert not (checkout.product().site / "pkg/test_inside.py").exists()
+    checkout.write({"pkg/__init__.py": "VERSION = 2"})
+    assert (checkout.product().site / "pkg/__init__.py").read_text() == "VERSION = 2"
+
+
+def test_only_the_edited_file_is_compiled_again_unless_always(checkout, tmp_path, monkeypatch):
+    log, counting = tmp_path / "calls", tmp_path / "counting-gcc"
+    counting.write_text(f'#!/bin/sh\necho "$@" >> {log}\nexec {compiler("gcc")} "$@"\n')
+    counting.chmod(0o700)
+    monkeypatch.setenv("CC", str(counting))
+
+    def compiled(**options):
+        log.write_text("")
+        checkout.prepare(**options)
+        return [line.partition(" -c ")[2].split()[0] for line in log.read_text().splitlines() if " -c " in line]
+
+    checkout.write({"src/other.c": "int other;"})
+    assert compiled() == ["src/fast.c", "src/other.c"]
+    checkout.write({"src/other.c": "int other = 1;"})
+    assert compiled() == ["src/other.c"]
+    assert compiled(mode=BuildMode.ALWAYS) == ["src/fast.c", "src/other.c"]
+
+
+def test_equal_sources_have_one_digest_in_any_checkout(tmp_path):
+    one, other = (Checkout.of(tmp_path, name=name).product() for name in ("one", "other"))
+    assert one.digest == other.digest
+    assert one.site != other.site
+
+
+def test_a_failed_build_is_not_remembered(checkout):
+    checkout.write({"src/answer.h": "#error broken\n"})
+    assert "broken" in checkout.refusal().cause
+    assert "broken" in checkout.refusal().cause
+    checkout.write({"src/answer.h": "#define ANSWER 5\n"})
+    assert answer(checkout.prepare()) == 5
+
+
+@pytest.mark.parametrize("pattern", ["product-*/site/pkg/*.so", "product-*/record.json", "workspace-*/**/*"])
+def test_a_half_written_cache_is_built_again(checkout, cache_directory, pattern):
+    checkout.prepare()
+    damaged = [path for path in (cache_directory / "entries").glob(pattern) if path.is_file()]
+    damaged = [path for path in damaged if path.resolve().is_relative_to(cache_directory)]
+    assert damaged
+    for path in damaged:
+        os.truncate(path, path.stat().st_size // 2)
+
+    built = checkout.prepare()
+    assert (built.products[0].state, answer(built)) == ("built", 42)
+
+
+def test_cold_runs_at_once_share_one_build(checkout):
+    runs = [subprocess.Popen(prepare_command(checkout.root), stdout=subprocess.PIPE, text=True) for _ in range(3)]
+    products = [pickle.loads(bytes.fromhex(process.communicate()[0])).products[0] for process in runs]
+
+    assert sorted(product.state for product in products) == ["built", "cached", "cached"]
+    assert len({product.site for product in products}) == 1
+
+
+def test_old_builds_go_unless_a_run_uses_them(checkout, cache_directory):
+    in_use = checkout.prepare()
+    for value in range(4):
+        checkout.write({"src/answer.h": f"#define ANSWER {value}\n"})
+        subprocess.run(prepare_command(checkout.root), check=True, capture_output=True)
+
+    assert len(list(cache_directory.glob("entries/product-*"))) == 4
+    assert answer(in_use) == 42

@@ -1,0 +1,99 @@
+import os
+import subprocess
+
+import pytest
+from support.projects import compiler
+
+from pytest_sanitize.errors import SanitizeError
+from pytest_sanitize.instrument import elf
+from pytest_sanitize.instrument.products import BinaryKind
+from pytest_sanitize.instrument.toolchain import find_toolchain, runtimes
+from pytest_sanitize.instrument.wrapper import build_environment
+from pytest_sanitize.model import Tool
+
+ASAN = (Tool.ASAN,)
+
+
+def gcc_that_prints(tmp_path, monkeypatch, answer):
+    script = tmp_path / "odd-gcc"
+    script.write_text(f'#!/bin/sh\ncase $1 in -print-file-name=libasan.so) echo {answer};; *) exec gcc "$@";; esac\n')
+    script.chmod(0o700)
+    monkeypatch.setenv("CC", str(script))
+
+
+def test_each_compiler_variable_implies_the_other(monkeypatch):
+    monkeypatch.setenv("CC", f"ccache {compiler('clang')}")
+    from_cc = find_toolchain(ASAN)
+    assert "clang++" in from_cc.cxx[0]
+    monkeypatch.delenv("CC")
+    monkeypatch.setenv("CXX", from_cc.cxx[0])
+    assert find_toolchain(ASAN) == from_cc
+
+
+@pytest.mark.parametrize(
+    ("variables", "tool", "cause"),
+    [
+        ({"CC": "absent-cc"}, Tool.ASAN, "was not found: absent-cc"),
+        ({"CC": "false"}, Tool.ASAN, "not a working gcc or clang"),
+        ({"CC": "gcc '"}, Tool.ASAN, "was not found"),
+        ({"PATH": "/absent"}, Tool.ASAN, "no C compiler was found"),
+        ({"CC": "gcc"}, Tool.MSAN, "only clang has MemorySanitizer"),
+    ],
+)
+def test_an_unusable_compiler_is_explained(monkeypatch, variables, tool, cause):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(SanitizeError, match=cause):
+        find_toolchain([tool])
+
+
+def test_gcc_and_clang_together_are_refused(monkeypatch):
+    monkeypatch.setenv("CC", compiler("clang"))
+    monkeypatch.setenv("CXX", "g++")
+    with pytest.raises(SanitizeError, match="cannot be mixed"):
+        find_toolchain(ASAN)
+
+
+def test_a_missing_runtime_names_its_package(tmp_path, monkeypatch):
+    gcc_that_prints(tmp_path, monkeypatch, "libasan.so")
+    with pytest.raises(SanitizeError, match=r"(?s)asan runtime of gcc .* is not installed.*apt install"):
+        find_toolchain(ASAN)
+
+
+def test_a_linker_script_is_followed_to_the_runtime(tmp_path, monkeypatch):
+    real = runtimes(find_toolchain(ASAN), ASAN)
+    (tmp_path / "libasan.so").write_text(f"/* GNU ld script */\nINPUT ( {real[0]} )\n")
+    gcc_that_prints(tmp_path, monkeypatch, tmp_path / "libasan.so")
+    assert runtimes(find_toolchain(ASAN), ASAN) == real
+
+
+@pytest.mark.parametrize(
+    ("family", "names"),
+    [(family, names) for family in ("gcc", "clang") for names in ("asan", "asan,ubsan", "ubsan", "tsan", "lsan")]
+    + [("clang", "msan")],
+)
+def test_an_executable_tells_what_it_was_built_with(tmp_path, family, names):
+    tools = tuple(map(Tool, names.split(",")))
+    environment = build_environment(find_toolchain(tools, family), tools, (), tmp_path / "wrappers", {})
+    (tmp_path / "a.c").write_text("int main(void) { return 0; }")
+    (tmp_path / "arguments").write_text("-O3 -s -static a.c")
+    subprocess.run("gcc @arguments -o a && strip a && ./a", shell=True, env=environment, cwd=tmp_path, check=True)
+
+    info = elf.inspect(tmp_path / "a")
+    assert (info.kind, info.tools, info.family, info.debug) == (BinaryKind.EXECUTABLE, tools, family, True)
+
+
+def test_what_is_no_whole_binary_is_not_inspected(tmp_path):
+    with open(runtimes(find_toolchain(ASAN), ASAN)[0], "rb") as library:
+        start = library.read(5000)
+    for size in (0, 3, 10, 64, 5000):
+        (tmp_path / "cut.so").write_bytes(start[:size])
+        assert elf.inspect(tmp_path / "cut.so") is None
+    os.mkfifo(tmp_path / "pipe")
+    assert [elf.inspect(path) for path in (tmp_path, tmp_path / "absent", tmp_path / "pipe")] == [None] * 3
+
+
+def test_a_build_runs_without_the_preload(tmp_path, monkeypatch):
+    toolchain = find_toolchain(ASAN)
+    monkeypatch.setenv("LD_PRELOAD", str(runtimes(toolchain, ASAN)[0]))
+    assert "LD_PRELOAD" not in build_environment(toolchain, ASAN, (), tmp_path, {})
