@@ -78,7 +78,7 @@ def valgrind(bench: Bench) -> Iterator[Row]:
     log = bench.directory / "valgrind.log"
     # pytest-valgrind holds CPython's own reports against tests, so only their number is checked.
     theirs = rival.pytest(
-        *("-p", "no:sanitize", "--valgrind", f"--valgrind-output={log}"),
+        *("-p", "no:sanitize", "--valgrind", f"--valgrind-log={log}"),
         shows=r"\[100%\]",
         status=None,
         PYTHONPATH=str(rival.install("-O0 -g", "debug")),

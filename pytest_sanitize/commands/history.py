@@ -132,7 +132,7 @@ def _report(found: Survey) -> Report:
         )
         for build in found.builds
     )
-    # A report's findings are present defects, so one whose tests now pass is marked as known.
+    # A report's findings are present defects, so one whose tests now pass is shown as a warning.
     failing = {test.nodeid for test in found.tests if test.rate}
     latest = min((build.seen.time for build in found.builds), default=0.0)
     findings = []
@@ -141,7 +141,7 @@ def _report(found: Survey) -> Report:
         finding = defect.finding
         present = failing.intersection(finding.tests) if finding.tests else defect.last.time >= latest
         note = f"first seen {_moment(defect.first)}; last seen {_moment(defect.last)}"
-        findings.append(replace(finding, notes=(note,), known=not present))
+        findings.append(replace(finding, notes=(note,), warning=not present))
         for nodeid in finding.tests:
             hits.setdefault(nodeid, []).append(finding.fingerprint)
     tests = tuple(_result(test, hits.get(test.nodeid, ()) if test.rate else ()) for test in found.tests)

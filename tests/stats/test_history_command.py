@@ -77,7 +77,7 @@ def test_the_report_holds_each_test_on_its_latest_code(history, project):
         ("old", "passed", 0, 1),
         ("fine", "passed", 0, 1),
     ]
-    assert {finding["fingerprint"]: finding["known"] for finding in data["findings"]} == {"1": True, "2": False}
+    assert {finding["fingerprint"]: finding["warning"] for finding in data["findings"]} == {"1": True, "2": False}
 
 
 @pytest.mark.parametrize(

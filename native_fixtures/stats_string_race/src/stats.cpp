@@ -22,8 +22,7 @@ class Worker {
 #endif
     const std::string &status = labels_.at("status");
     wait_for_socket();
-    std::string reply = status;
-    return reply;
+    return make_reply(status);
   }
 
   // On the main thread.
@@ -35,6 +34,7 @@ class Worker {
   }
 
  private:
+  static std::string make_reply(const std::string &status) { return status; }
   static void wait_for_socket() { std::this_thread::sleep_for(microseconds(8000)); }
 
   std::mutex mutex_;
