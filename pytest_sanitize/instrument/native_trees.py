@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import sys
 import sysconfig
 import time
@@ -25,7 +26,9 @@ from pytest_sanitize.instrument.products import (
     Toolchain,
 )
 from pytest_sanitize.instrument.wrapper import build_environment
+from pytest_sanitize.textfile import read_text
 
+_PROJECT = re.compile(r"^[ \t]*project\s*\(", re.IGNORECASE | re.MULTILINE)
 _NO_SOURCES = ("CMakeCache.txt", "meson-info", "pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
 _CODE = (".c", ".cc", ".cpp", ".cxx", ".c++", ".h", ".hh", ".hpp", ".hxx", ".inc", ".inl", ".ipp", ".def", ".in", ".s")
 _OTHER_CODE = (".pyx", ".pxd", ".f", ".f90", ".cu", ".rs", ".go", ".proto", ".y", ".l", ".tpp", ".tcc", ".sh")
@@ -67,7 +70,7 @@ def prepare_native(path: Path, request: BuildRequest, toolchain: Toolchain | Non
     if system := _built_system(path):
         return _found(path, system)
     if system := _source_system(path):
-        return _from_source(path, system, request, toolchain, progress)
+        return _from_source(_top(path, system), system, request, toolchain, progress)
     raise SanitizeError(
         f"{path} has no CMakeLists.txt or meson.build" if path.exists() else f"{path} does not exist",
         "give --sanitize-native a CMake or Meson source or build directory, or a test executable",
@@ -78,6 +81,13 @@ def _source_system(directory: Path) -> str | None:
     if (directory / "CMakeLists.txt").is_file():
         return "cmake"
     return "meson" if (directory / "meson.build").is_file() else None
+
+
+def _top(directory: Path, system: str) -> Path:
+    """A subdirectory that declares no project cannot be configured by itself."""
+    name = "CMakeLists.txt" if system == "cmake" else "meson.build"
+    files = (folder / name for folder in (directory, *directory.parents))
+    return next((file.parent for file in files if file.is_file() and _PROJECT.search(read_text(file))), directory)
 
 
 def _built_system(directory: Path) -> str | None:

@@ -17,6 +17,7 @@ from pytest_sanitize.native.frameworks.protocol import Case, Transcript
 from pytest_sanitize.native.rulings import Ruling, matching, skip_reason, with_output
 from pytest_sanitize.native.suites import Suite
 from pytest_sanitize.native.watch import end_families
+from pytest_sanitize.report.phrases import counted
 from pytest_sanitize.run.evidence import is_fatal
 
 _NAME_BYTES = 60_000  # Linux refuses an argument over 128 KB, and escaping may double a name.
@@ -129,9 +130,9 @@ class Batches:
         if result is None:
             if skip:
                 return replace(ruling, outcome=Outcome.SKIPPED, message=skip)
-            if any(is_fatal(finding) or finding.process for finding in findings):
+            if any(map(_kills, findings)):
                 return ruling
-            if attempt.transcript.running is not None and not any(map(is_fatal, run.findings)):
+            if attempt.transcript.running is not None and not any(map(_kills, run.findings)):
                 message = f"the process exited with status {run.status} in the middle of the case"
                 return replace(
                     ruling, findings=(*findings, Finding("process", "unexpected-exit", message, raw=message))
@@ -195,7 +196,7 @@ class Batches:
         return Ruling(result.outcome, result.message, result.output, result.duration)
 
     def _settle_victim(self, victim: Case, attempt: Attempt, predecessors: int) -> dict[str, Ruling | None]:
-        ending = [found for found in attempt.run.findings if is_fatal(found) or places.may_be_planned_death(found)]
+        ending = list(filter(_kills, attempt.run.findings))
         if attempt.run.timed_out and not self._suite.isolated:  # Waiting for it again would tell no more.
             return {
                 victim.key: self._single(victim, replace(attempt, run=replace(attempt.run, findings=tuple(ending))))
@@ -205,8 +206,9 @@ class Batches:
         again = self._settle([victim])[victim.key]
         if again is None or again.findings or (self._suite.isolated and all(f.tool == "process" for f in ending)):
             return {victim.key: again}
+        others = counted(predecessors, "other case")
         crashed = self._single(victim, replace(attempt, run=replace(attempt.run, findings=tuple(ending))))
-        note = f"This happened after {predecessors} other cases in one process, and not when the case ran alone."
+        note = f"This happened after {others} in one process, and not when the case ran alone."
         findings = tuple(replace(finding, notes=(*finding.notes, note)) for finding in crashed.findings)
         return {victim.key: replace(crashed, findings=findings)}
 
@@ -216,7 +218,7 @@ class Batches:
         again = set(map(_place, kept))
         for finding in findings:
             # A crash that was blamed on a case may well look different alone.
-            if _place(finding) in again or (is_fatal(finding) and len(ran) < len(rulings)):
+            if _place(finding) in again or (_kills(finding) and len(ran) < len(rulings)):
                 continue
             note = f"Seen when {len(ran)} cases of {self._suite.name} shared a process, and not when they were parted."
             case = places.case_in_stacks(self._resolve(finding), self._suite.cases)
@@ -233,6 +235,11 @@ def _as_first_run(ruling: Ruling | None, case: Case, transcript: Transcript) -> 
     if ruling and result.outcome is Outcome.FAILED:
         return replace(ruling, outcome=result.outcome, message=result.message)
     return ruling
+
+
+def _kills(finding: Finding) -> bool:
+    """Behind a wrapper, the executable is itself a descendant."""
+    return is_fatal(replace(finding, process=""))
 
 
 def _identity(finding: Finding) -> Hashable:

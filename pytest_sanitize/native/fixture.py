@@ -6,7 +6,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,12 +26,13 @@ if TYPE_CHECKING:
 
 Word = str | int | Path
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
-_GRACE_SECONDS = 2.0  # For a child that was told to quit, and whose leak check comes as it ends.
+_BUSY_SECONDS = 5.0
 
 
 class Native:
     def __init__(self, link: Link, request: pytest.FixtureRequest) -> None:
-        self._link = link
+        self._link, self._plugins = link, request.config.pluginmanager
+        self._ended: set[int] = set()
         self._around = Surroundings(link.plan)
         self._spawned: list[tuple[pexpect.spawn[Any], Watch, Path]] = []
 
@@ -92,37 +93,61 @@ class Native:
         command = [*watch.prefix, str(path), *map(str, args)]
         options = {"encoding": "utf-8", "codec_errors": "replace", **options}
         child: pexpect.spawn[Any] = pexpect.spawn(command[0], command[1:], env=watch.environment, **options)
+        if not self._plugins.is_registered(self):
+            self._plugins.register(self)
         self._spawned.append((child, watch, path))
         return child
 
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
+        """What the children have done so far fails the test itself. They stay, since a fixture may still want them."""
+        try:
+            return (yield)
+        finally:
+            for child, watch, path in self._spawned:
+                _let_settle(child)
+                self._collect(child, watch, path)
+
     def close(self) -> None:
-        """End the children that still run, and report what the tools saw of all of them."""
+        """End the children that still run, and report what the tools saw of them."""
+        import pexpect
+
+        if self._plugins.is_registered(self):
+            self._plugins.unregister(self)
         while self._spawned:
             child, watch, path = self._spawned.pop()
             with closing(watch):
-                assert child.pid is not None
-                status = self._finish(child)
-                before = (
-                    child.before if isinstance(child.before, str) else (child.before or b"").decode(errors="replace")
-                )
-                self._link.report(watch.findings(path, status, before.replace("\r\n", "\n"), child.pid))
+                if not child.closed:
+                    child.expect([pexpect.EOF, pexpect.TIMEOUT], timeout=0)
+                    _let_settle(child)
+                    if child.pid and is_running(child.pid):
+                        end(family_of(child.pid), keep=child.pid)
+                    child.close()
+                self._collect(child, watch, path)
 
-    def _finish(self, child: pexpect.spawn[Any]) -> int | None:
-        """The signal that it died of, negated, unless the test or we sent it."""
-        import pexpect
-
+    def _collect(self, child: pexpect.spawn[Any], watch: Watch, path: Path) -> None:
         assert child.pid is not None
-        if not child.closed:
-            child.expect([pexpect.EOF, pexpect.TIMEOUT], timeout=_GRACE_SECONDS if is_running(child.pid) else 0)
-            if child.flag_eof:
-                _await(child.pid)
-            if child.isalive():
-                end(family_of(child.pid), keep=child.pid)
-            child.close()
-        return -child.signalstatus if child.signalstatus in _CRASHES else None
+        crashed = child.pid not in self._ended and not child.isalive() and child.signalstatus in _CRASHES
+        if not child.isalive():
+            self._ended.add(child.pid)
+        said = child.before or ""
+        said = said if isinstance(said, str) else said.decode(errors="replace")
+        status = -child.signalstatus if crashed and child.signalstatus else None
+        self._link.report(watch.findings(path, status, said.replace("\r\n", "\n"), child.pid))
+        self._around.ran(watch.started())
 
 
-def _await(pid: int) -> None:
-    deadline = time.monotonic() + _GRACE_SECONDS
-    while is_running(pid) and time.monotonic() < deadline:
-        time.sleep(0.005)
+def _let_settle(child: pexpect.spawn[Any]) -> None:
+    """Wait until it has ended or gone idle: it may still be acting on its last input, or checking for leaks."""
+    deadline, idle = time.monotonic() + _BUSY_SECONDS, 0
+    while child.pid and not child.closed and is_running(child.pid) and idle < 5 and time.monotonic() < deadline:
+        time.sleep(0.02)
+        idle = idle + 1 if all(_is_asleep(member.pid) for member in family_of(child.pid)) else 0
+
+
+def _is_asleep(pid: int) -> bool:
+    try:
+        states = (path.read_bytes().rpartition(b")")[2].split()[0] for path in Path(f"/proc/{pid}/task").glob("*/stat"))
+        return all(state in (b"S", b"Z", b"T") for state in states)
+    except (OSError, IndexError):
+        return False

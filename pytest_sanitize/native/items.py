@@ -31,6 +31,7 @@ class _Leaf:
 
 class NativeItem(pytest.Item):
     native = True
+    _parallel_custom_item = True  # Or pytest-run-parallel warns of every item.
 
     def __init__(self, *, suite: Suite, case: Case | None, runner: Runner, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -76,7 +77,7 @@ class NativeItem(pytest.Item):
             raise self._failure(str(error)) from None
         self.seconds = ruling.seconds
         current.report(ruling.findings)
-        if ruling.output.strip() and (ruling.findings or ruling.output.strip() != ruling.message):
+        if not all(line in ruling.message for line in ruling.output[-_SHOWN_OUTPUT:].splitlines()):
             self.add_report_section("call", "stdout", ruling.output[-_SHOWN_OUTPUT:])
         if ruling.outcome is Outcome.SKIPPED:
             # Without this private argument, pytest would give our own line as the place of the skip.

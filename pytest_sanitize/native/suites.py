@@ -174,7 +174,8 @@ def _broken(suite: Suite, failure: _Unlisted) -> Suite:
     if failure.run and failure.run.output.strip():
         lines += ["its output ended:", *(f"  {line[:200]}" for line in failure.run.output.strip().splitlines()[-10:])]
     error = SanitizeError("\n".join(lines), "its `main` must reach the framework, and pass on its arguments")
-    findings = tuple(filter(is_fatal, failure.run.findings)) if failure.run else ()
+    fatal = filter(is_fatal, failure.run.findings if failure.run else ())
+    findings = tuple(replace(finding, notes=(*finding.notes, lines[0])) for finding in fatal)
     return replace(suite, cases=(), error=error, findings=findings)
 
 

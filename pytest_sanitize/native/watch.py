@@ -17,7 +17,7 @@ from pytest_sanitize.model import Finding, Frame, Tool
 from pytest_sanitize.run import keeper, startup
 from pytest_sanitize.run.evidence import Evidence, is_fatal, is_running
 from pytest_sanitize.run.records import HANG_SIGNAL
-from pytest_sanitize.settings import Settings
+from pytest_sanitize.settings import Leaks, Settings
 from pytest_sanitize.tools.environment import for_executable
 
 if TYPE_CHECKING:
@@ -64,7 +64,8 @@ class Watch:
             frames = (frame for stack in finding.stacks for frame in stack.frames)
             return finding.tool != Tool.VALGRIND or direct or is_fatal(finding) or any(map(owns, frames))
 
-        return list(filter(counts, self.evidence.collect(status, output, pid)))
+        findings = list(filter(counts, self.evidence.collect(status, output, pid)))
+        return findings if self._instruments.settings.leaks is Leaks.INDIRECT else _without_indirect_leaks(findings)
 
     def survivors(self) -> list[int]:
         """What it left running. Orphans go to this process or, in a worker, to the keeper above it."""
@@ -104,6 +105,14 @@ class Watch:
 
     def close(self) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+def _without_indirect_leaks(findings: list[Finding]) -> list[Finding]:
+    """LSan calls every block of a leaked cycle indirect, so with no direct leak the first of them stands for it."""
+    leaks = [finding for finding in findings if finding.kind == "memory-leak"]
+    indirect = [finding for finding in leaks if "indirectly lost" in finding.message]
+    dropped = indirect[1:] if len(indirect) == len(leaks) else indirect
+    return [finding for finding in findings if finding not in dropped]
 
 
 def without_valgrind(instruments: Instruments) -> Instruments:

@@ -28,6 +28,7 @@ _PRESENTATION = ("--gtest_output", "--gtest_color", "--gtest_brief", "--gtest_fa
 _FILTER = "--gtest_filter"
 _ALSO_DISABLED = "--gtest_also_run_disabled_tests"
 _MARK = re.compile(r"\[ (RUN     |      OK| FAILED | SKIPPED) \] ([^\s,]+)(.*)\n")
+_FAILURE = re.compile(r"^(?:\S.*:\d+|unknown file): Failure\n(?:(?!\[).+\n)*", re.MULTILINE)
 _OUTCOMES = {"OK": Outcome.PASSED, "FAILED": Outcome.FAILED, "SKIPPED": Outcome.SKIPPED}
 
 
@@ -83,7 +84,7 @@ class GoogleTest:
             else:
                 outcome, message = Outcome.PASSED, ""
             finished[key] = CaseResult(outcome, message, output, number(element.get("time")))
-        return Transcript(finished, None, "\n".join(stray).strip()) if finished or stray else printed
+        return Transcript(finished, None, "\n".join(stray).strip() or printed.stray) if finished or stray else printed
 
 
 def _case(name: str, file: str | None = None, line: int | None = None) -> Case:
@@ -105,15 +106,18 @@ def _printed_cases(output: str) -> list[Case]:
 
 def _printed_results(output: str) -> Transcript:
     finished: dict[str, CaseResult] = {}
-    running, start = None, 0
+    running, start, between = None, 0, []
     for mark in _MARK.finditer(output):
         word, name = mark[1].strip(), mark[2]
         if word == "RUN" and running is None:
+            between.append(output[start : mark.start()])
             running, start = name, mark.end()
         elif word != "RUN" and name == running:
             text = output[start : mark.start()]
             time = re.search(r"\((\d+) ms\)$", mark[3])
             message = "" if word == "OK" else text.strip()
             finished[name] = CaseResult(_OUTCOMES[word], message, text, int(time[1]) / 1000 if time else 0.0)
-            running = None
-    return Transcript(finished, running)
+            running, start = None, mark.end()
+    between.append(output[start:] if running is None else "")
+    stray = [failure.strip() for text in between for failure in _FAILURE.findall(text)]
+    return Transcript(finished, running, "\n".join(stray))

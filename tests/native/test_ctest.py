@@ -1,0 +1,218 @@
+import re
+
+import pytest
+
+from pytest_sanitize.native.ctest import python_pattern
+from pytest_sanitize.native.declared import DeclaredTest
+
+CMAKE = r"""
+    add_executable(probe probe.c)
+    add_executable(extra EXCLUDE_FROM_ALL probe.c)
+    set_target_properties(extra PROPERTIES OUTPUT_NAME renamed)
+    function(probe name)
+      cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "WITH")
+      add_test(NAME ${name} COMMAND probe ${arg_UNPARSED_ARGUMENTS})
+      if(arg_WITH)
+        set_tests_properties(${name} PROPERTIES ${arg_WITH})
+      endif()
+    endfunction()
+
+    probe(passes exit 0 WITH LABELS quick)
+    probe(fails exit 3)
+    probe(environment getenv A WITH ENVIRONMENT "A=x y" ENVIRONMENT_MODIFICATION A=string_append:z
+          PASS_REGULAR_EXPRESSION "^x yz")
+    probe(directory open probe.c WITH WORKING_DIRECTORY ${CMAKE_SOURCE_DIR})
+    probe(hangs hang WITH TIMEOUT 0.5)
+    probe(will_fail exit 1 WITH WILL_FAIL TRUE)
+    probe(will_fail_but_passes exit 0 WITH WILL_FAIL TRUE)
+    probe(will_fail_but_overflows overflow WITH WILL_FAIL TRUE)
+    probe(pass_expression unknown "all good" WITH PASS_REGULAR_EXPRESSION "all g.*d")
+    probe(pass_expression_unmet print bad WITH PASS_REGULAR_EXPRESSION good)
+    probe(fail_expression print "an ERROR" WITH FAIL_REGULAR_EXPRESSION ERROR)
+    probe(skip_expression print "no GPU" WITH SKIP_REGULAR_EXPRESSION GPU)
+    probe(skip_code exit 9 WITH SKIP_RETURN_CODE 9)
+    probe(disabled overflow WITH DISABLED TRUE)
+    probe(wraps wrap)
+    probe(leaks leak 0)
+    probe(leaks_and_fails leak 2)
+    probe(needs_a_file exit 0 WITH REQUIRED_FILES absent)
+    add_test(NAME outside_the_default_build COMMAND extra exit 0)
+    add_test(NAME missing COMMAND /no/such/program)
+    add_test(NAME scripted COMMAND sh -c "$<TARGET_FILE:probe> overflow || true")
+    add_test(NAME only_pytest COMMAND python3 -m pytest)
+
+    add_test(NAME stop COMMAND sh -c "echo stop >> ${CMAKE_SOURCE_DIR}/steps")
+    add_test(NAME use COMMAND sh -c "echo use >> ${CMAKE_SOURCE_DIR}/steps; kill -0 $(cat server)")
+    add_test(NAME use_again COMMAND sh -c "echo use >> ${CMAKE_SOURCE_DIR}/steps; kill -0 $(cat server)")
+    add_test(NAME start COMMAND sh -c "echo start >> ${CMAKE_SOURCE_DIR}/steps; sleep 300 & echo $! > server")
+    set_tests_properties(start PROPERTIES FIXTURES_SETUP server)
+    set_tests_properties(use use_again PROPERTIES FIXTURES_REQUIRED server)
+    set_tests_properties(stop PROPERTIES FIXTURES_CLEANUP server)
+    probe(broken_setup exit 1 WITH FIXTURES_SETUP broken)
+    probe(after_broken_setup exit 0 WITH FIXTURES_REQUIRED broken)
+    add_subdirectory(inner)
+"""
+PYTHON = """
+    import pytest
+
+    def test_run(native):
+        done = native.run("probe", "converse", input="hello\\n")
+        assert (done.returncode, done.stdout) == (0, "pipe> got hello\\npipe> ")
+
+    def test_run_overflows(native):
+        native.run("probe", "overflow")
+
+    def test_target_name(native):
+        assert native.path("extra").name == "renamed"
+
+    def test_unknown_target(native):
+        native.path("absent")
+
+    @pytest.mark.parametrize("line", ["hello", "overflow"])
+    def test_spawn(native, line):
+        child = native.spawn("probe", "converse")
+        child.expect("terminal> ")
+        child.sendline(line)
+        child.sendeof()
+
+    def test_child_left_running(native):
+        native.spawn("probe", "converse").expect("terminal> ")
+"""
+TOOLS = "asan,ubsan"
+
+
+@pytest.fixture(scope="module")
+def project(sandbox):
+    files = {"inner/CMakeLists.txt": "add_test(NAME inner COMMAND probe exit 0)", "tests/test_python.py": PYTHON}
+    return sandbox.project("ctest", CMAKE, files)
+
+
+@pytest.fixture(scope="module")
+def result(sandbox, project):
+    before = set(project.rglob("*"))
+    result = sandbox.pytest(project, TOOLS, "-p", "no:cacheprovider")
+    assert set(project.rglob("*")) - before == {project / "steps"}, result.output
+    assert (project / "steps").read_text().split() == ["start", "use", "use", "stop"]
+    return result
+
+
+@pytest.mark.parametrize(
+    ("name", "outcome", "kinds", "message"),
+    [
+        ("passes", "passed", [], ""),
+        ("fails", "failed", [], "exited with status 3"),
+        ("environment", "passed", [], ""),
+        ("directory", "passed", [], ""),
+        ("hangs", "failed", ["timeout"], ""),
+        ("will_fail", "passed", [], ""),
+        ("will_fail_but_passes", "failed", [], "declared to fail"),
+        ("will_fail_but_overflows", "failed", ["heap-buffer-overflow"], ""),
+        ("pass_expression", "passed", [], ""),
+        ("pass_expression_unmet", "failed", [], "does not match good"),
+        ("fail_expression", "failed", [], "an ERROR"),
+        ("skip_expression", "skipped", [], "GPU"),
+        ("skip_code", "skipped", [], "9"),
+        ("disabled", "skipped", [], "disabled"),
+        ("wraps", "failed", ["signed-integer-overflow"], ""),
+        ("leaks", "failed", ["memory-leak"], ""),
+        ("needs_a_file", "error", [], "absent"),
+        ("outside_the_default_build", "passed", [], ""),
+        ("missing", "error", [], "executable of missing is missing"),
+        ("scripted", "failed", ["heap-buffer-overflow"], ""),
+        ("start", "passed", [], ""),
+        ("use_again", "passed", [], ""),
+        ("after_broken_setup", "error", [], "fixture broken was not set up"),
+        ("test_run", "passed", [], ""),
+        ("test_run_overflows", "failed", ["heap-buffer-overflow"], ""),
+        ("test_target_name", "passed", [], ""),
+        ("test_unknown_target", "failed", [], "use one of probe, renamed"),
+        ("test_spawn[hello]", "passed", [], ""),
+        ("test_spawn[overflow]", "failed", ["heap-buffer-overflow"], ""),
+        ("test_child_left_running", "passed", [], ""),
+    ],
+)
+def test_properties_hold_and_findings_fail(result, name, outcome, kinds, message):
+    test = result.test(f"::{name}")
+    assert (test["outcome"], result.kinds(f"::{name}")) == (outcome, kinds), test["message"]
+    assert message in test["message"]
+
+
+def test_a_hang_shows_where_it_hung(result):
+    assert "pause()" in str(result.findings("::hangs")[0]["location"])
+
+
+def test_a_test_that_only_runs_pytest_is_left_out(result):
+    assert "only_pytest" not in result.outcomes
+
+
+def test_a_fixture_is_set_up_and_cleaned_up_for_a_test_that_runs_alone(sandbox, project, result):
+    (project / "steps").unlink()
+    alone = sandbox.pytest(project, TOOLS, "CMakeLists.txt::use")
+    assert (alone.status, alone.outcomes) == (0, {"use": "passed"}), alone.output
+    assert (project / "steps").read_text().split() == ["start", "use", "stop"]
+
+
+def test_an_ignored_leak_does_not_hide_the_exit_status(sandbox, project, result):
+    ignoring = sandbox.pytest(project, TOOLS, "--sanitize-ignore=memory-leak", "-k", "leaks or quick")
+    assert ignoring.outcomes == {"passes": "passed", "leaks": "passed", "leaks_and_fails": "failed"}
+
+
+def test_paths_select_native_tests_as_they_do_others(sandbox, project, result):
+    assert sandbox.collected(project, TOOLS, "inner") == ["inner/CMakeLists.txt::inner"]
+    assert all(name.startswith("tests/") for name in sandbox.collected(project, TOOLS, "tests"))
+    assert set(sandbox.collected(project, TOOLS, "-o", "testpaths=tests")) == set(result.ids)
+
+
+def test_debug_stops_a_native_test_in_its_own_frame(sandbox, project, result):
+    test = "CMakeLists.txt::will_fail_but_overflows"
+    shown = sandbox.command(project, "debug", f"--sanitize={TOOLS}", test, "--batch")
+    assert shown.status == 0, shown.output
+    assert "stopped at AddressSanitizer: heap-buffer-overflow" in shown.output
+    assert re.search(r"--- Frame\n.*overflow \(size=8\) at .*probe.c:10\n10\s+block\[size\] = 1;", shown.output)
+    assert re.search(r"--- Locals\nblock = 0x", shown.output)
+
+
+def test_debug_on_a_terminal_leaves_gdb_at_the_finding(sandbox, project, result):
+    import sys
+
+    import pexpect
+
+    arguments = ["-m", "pytest_sanitize", "debug", f"--sanitize={TOOLS}", "CMakeLists.txt::wraps"]
+    with pexpect.spawn(
+        sys.executable, arguments, cwd=project, env=sandbox.environment(TERM="dumb"), timeout=120
+    ) as gdb:
+        gdb.expect("stopped at signed integer overflow")
+        gdb.sendline("print count * 21")
+        gdb.expect_exact("= 42")
+        gdb.sendline("quit")
+        gdb.expect(pexpect.EOF)
+    assert gdb.exitstatus == 0
+
+
+@pytest.mark.parametrize(("nodeid", "cause"), [("CMakeLists.txt::absent", "not found"), ("tests", "selects 7 tests")])
+def test_debug_needs_exactly_one_test(sandbox, project, result, nodeid, cause):
+    shown = sandbox.command(project, "debug", f"--sanitize={TOOLS}", nodeid, "--batch")
+    assert shown.status == 4
+    assert cause in shown.output
+
+
+@pytest.mark.parametrize(
+    ("pattern", "text", "matches"),
+    [("a{2}", "a{2}", True), (r"\d", "d", True), (r"\d", "1", False), ("ok$", "ok\n", False), (r"[\]x", "\\x", True)],
+)
+def test_expressions_are_read_as_cmake_reads_them(pattern, text, matches):
+    assert bool(re.search(python_pattern(pattern), text)) is matches
+
+
+@pytest.mark.parametrize(
+    ("command", "left_out"),
+    [
+        ("/usr/bin/pytest-3 tests", True),
+        ("python3.12 -B -m pytest", True),
+        ("cmake -E env PYTHONPATH=. python -mpytest", True),
+        ("python check.py pytest", False),
+        ("./test_pytest", False),
+    ],
+)
+def test_pytest_is_recognised_however_it_is_started(tmp_path, command, left_out):
+    assert DeclaredTest("name", tuple(command.split()), tmp_path, tmp_path).only_runs_pytest is left_out

@@ -1,0 +1,61 @@
+import subprocess
+import sys
+
+import pytest
+from support.native import PROBE
+
+
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("programs")
+    (directory / "probe.c").write_text(PROBE.read_text())
+    builds = {"checked": ["-fsanitize=address"], "plain": [], "library.so": ["-fsanitize=address", "-shared", "-fPIC"]}
+    for name, flags in builds.items():
+        subprocess.run(["gcc", "-g", *flags, "probe.c", "-o", name], cwd=directory, check=True)
+    return directory
+
+
+@pytest.mark.parametrize(
+    ("tool", "command", "kind", "line"),
+    [
+        ("asan", ["./checked", "overflow"], "heap-buffer-overflow", 10),
+        ("asan", ["sh", "-c", "./checked overflow; true"], "heap-buffer-overflow", 10),
+        ("valgrind", ["./plain", "overflow"], "invalid-write", 10),
+        ("lsan", ["./plain", "leak"], "memory-leak", 16),
+        ("none", ["./plain", "abort"], "abort", 38),
+    ],
+)
+def test_a_finding_gives_status_1_and_its_line(sandbox, programs, tool, command, kind, line):
+    result = sandbox.command(programs, "run", f"--sanitize={tool}", "--", *command)
+    assert result.status == 1
+    assert [(found["kind"], found["location"]["line"]) for found in result.report["findings"]] == [(kind, line)]
+    assert f"probe.c:{line}" in result.output
+
+
+def test_python_gets_the_runtime_that_its_libraries_need(sandbox, programs):
+    script = "import ctypes as c; c.CDLL('./library.so').main(2, (c.c_char_p * 2)(b'', b'overflow'))"
+    result = sandbox.command(programs, "run", "--sanitize=asan", "--", sys.executable, "-c", script)
+    assert [found["kind"] for found in result.report["findings"]] == ["heap-buffer-overflow"], result.output
+
+
+def test_input_output_and_status_pass_through(sandbox, programs):
+    command = ["sh", "-c", "./checked converse; echo complaint >&2; exit 7"]
+    result = sandbox.command(programs, "run", "--sanitize=asan", "--", *command, input="hello\n")
+    assert (result.status, result.report["findings"]) == (7, [])
+    assert "got hello" in result.output
+    assert "complaint" in result.output
+
+
+def test_a_hang_is_a_timeout_finding(sandbox, programs):
+    result = sandbox.command(programs, "run", "--sanitize=none", "--timeout=0.5s", "--", "./plain", "hang")
+    assert [(found["kind"], found["location"]["line"]) for found in result.report["findings"]] == [("timeout", 39)]
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [(["./plain", "overflow"], "no code that was compiled for asan"), (["./absent"], "no such"), ([], "no command")],
+)
+def test_what_cannot_be_checked_is_no_pass(sandbox, programs, command, cause):
+    result = sandbox.command(programs, "run", "--sanitize=asan", "--", *command)
+    assert result.status == 4
+    assert cause in result.output

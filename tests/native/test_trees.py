@@ -1,0 +1,70 @@
+import json
+import os
+import subprocess
+
+import pytest
+
+ONE_TEST = "add_executable(check check.c)\nadd_test(NAME check COMMAND check)\n"
+CLEAN = "int main(void) { return 0; }\n"
+
+
+def test_an_edit_is_built_even_with_an_old_modification_time(sandbox):
+    project = sandbox.project("caché dir", ONE_TEST, {"check.c": CLEAN})
+    assert sandbox.pytest(project, "asan").status == 0
+    (project / "check.c").write_text(CLEAN.replace("0", "1"))
+    os.utime(project / "check.c", (1e9, 1e9))
+    assert sandbox.pytest(project, "asan").outcomes == {"check": "failed"}
+
+
+@pytest.mark.parametrize(
+    ("name", "cmake", "message"),
+    [("unconfigured", 'message(FATAL_ERROR "no libwidget")', "no libwidget"), ("unbuilt", ONE_TEST, "check.c:1")],
+)
+def test_a_failed_configure_or_build_ends_with_the_tools_message(sandbox, name, cmake, message):
+    result = sandbox.pytest(sandbox.project(name, cmake, {"check.c": "int main( {"}), "asan")
+    assert result.status == 4
+    assert message in result.output
+    assert "Traceback" not in result.output
+
+
+def test_a_preset_options_and_arguments_reach_the_test(sandbox):
+    cmake = """
+        add_executable(probe probe.c)
+        add_test(NAME words COMMAND probe print ${FIRST} ${SECOND})
+        set_tests_properties(words PROPERTIES PASS_REGULAR_EXPRESSION "^preset.option.argument")
+    """
+    preset = {
+        "name": "ci",
+        "binaryDir": "out",
+        "cacheVariables": {"FIRST": "preset", "CMAKE_C_COMPILER": "/usr/bin/cc"},
+    }
+    presets = json.dumps({"version": 3, "configurePresets": [preset]})
+    project = sandbox.project("preset", cmake, {"CMakePresets.json": presets})
+    options = ["--sanitize-preset=ci", "--sanitize-configure=-DSECOND=option", "--sanitize-native-arg=argument"]
+    result = sandbox.pytest(project, "asan", *options)
+    assert (result.status, result.outcomes) == (0, {"words": "passed"}), result.output
+    assert not (project / "out").exists()
+
+
+def test_an_existing_build_directory_is_used_as_it_is_and_must_be_instrumented(sandbox):
+    project = sandbox.project("prebuilt", ONE_TEST, {"check.c": CLEAN})
+    subprocess.run(["cmake", "-B", "build"], cwd=project, check=True, capture_output=True)
+    subprocess.run(["cmake", "--build", "build"], cwd=project, check=True, capture_output=True)
+    plain = sandbox.pytest(project, "valgrind", "--sanitize-native=build")
+    assert (plain.status, plain.ids) == (0, ["CMakeLists.txt::check"]), plain.output
+    assert sandbox.pytest(project, "asan", "--sanitize-native=build").status == 4
+
+
+@pytest.mark.parametrize("path", ["absent", "notes.txt", "."])
+def test_a_path_that_is_no_native_project_is_refused(sandbox, tmp_path, path):
+    (tmp_path / "notes.txt").write_text("text")
+    result = sandbox.pytest(tmp_path, "asan", f"--sanitize-native={path}")
+    assert result.status == 4
+    assert "remedy: give --sanitize-native" in result.output
+
+
+def test_msan_finds_an_uninitialised_value_with_clang(sandbox):
+    source = "#include <stdlib.h>\nint main(void) {\n    int *number = malloc(4);\n    if (*number) return 2;\n}\n"
+    result = sandbox.pytest(sandbox.project("memory", ONE_TEST, {"check.c": source}), "msan")
+    (finding,) = result.findings("::check")
+    assert (finding["tool"], finding["location"]["line"]) == ("msan", 4)
