@@ -120,10 +120,22 @@ def find_project(request: BuildRequest) -> Project | None:
             for folder in (paths[0], *paths[0].parents)
             if folder.is_dir() and all(path.is_relative_to(folder) for path in paths)
         ]
-        project = _nearest(shared)
-        if project and rootdir in project.root.parents:
-            return project
-    project = _nearest(above)
+        inner = _nearest(shared)
+        if inner and rootdir in inner.root.parents:
+            outer = None if inner.python else _outermost(_nearest(above))
+            return outer if outer and not outer.python and _includes(outer.root, inner.root) else inner
+    return _outermost(_nearest(above))
+
+
+def _includes(outer: Path, inner: Path) -> bool:
+    """A part that calls `project()` itself often still needs its parent's targets."""
+    parts = inner.relative_to(outer).parts
+    names = "|".join(re.escape("/".join(parts[:count])) for count in range(1, len(parts) + 1))
+    call = re.compile(rf"""^\s*(add_subdirectory|subdir)\s*\(\s*["']?({names})/?["'\s)]""", re.I | re.M)
+    return call.search(script_text(outer / "CMakeLists.txt") + script_text(outer / "meson.build")) is not None
+
+
+def _outermost(project: Project | None) -> Project | None:
     while project and not project.python and project.root != project.root.parent:
         parent = project.root.parent
         if not is_native_project(parent):

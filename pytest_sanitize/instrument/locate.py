@@ -123,16 +123,17 @@ def _product(
     searched = {Path(entry).resolve() for entry in sys.path}
     shadowed = root is not None and not searched.isdisjoint([root, root / "src"])
     ordered = [*in_place, *installed, *staged] if shadowed else [*installed, *in_place, *staged]
+    unimported = {binary.path for binary in staged}
     chosen: dict[str, ProjectBinary] = {}
     for binary in ordered:
-        if binary in staged and binary.module and "." not in binary.module:
+        if binary.path in unimported and binary.module and "." not in binary.module:
             # CMake's build directory does not say which package a module is for.
             known = (one.module for one in chosen.values() if one.module and one.path.name == binary.path.name)
             binary = replace(binary, module=next(known, binary.module))
         first = chosen.setdefault(binary.module or binary.path.name, binary)
         # An older copy is never taken over the one that Python would import: it may be of other sources.
-        newer = binary.path.stat().st_mtime >= first.path.stat().st_mtime
-        if newer and _serves(binary, request.tools) and not _serves(first, request.tools):
+        eligible = first.path in unimported or binary.path.stat().st_mtime >= first.path.stat().st_mtime
+        if eligible and _serves(binary, request.tools) and not _serves(first, request.tools):
             chosen[binary.module or binary.path.name] = binary
     found = tuple(
         one for one in chosen.values() if one.kind is not BinaryKind.EXECUTABLE or _serves(one, request.tools)

@@ -23,6 +23,9 @@ PURE = {"pyproject.toml": PYTHON, "x/__init__.py": "", "tests/fixture.c": ""}
         ({"pyproject.toml": PYTHON, "CMakeLists.txt": CMAKE, "a/CMakeLists.txt": CMAKE}, "", ["a"], "a", False),
         ({"CMakeLists.txt": CMAKE, "a/CMakeLists.txt": CMAKE}, "a", [], "", False),
         ({"CMakeLists.txt": CMAKE, "a/b/CMakeLists.txt": CMAKE}, "a/b", [], "a/b", False),
+        ({"CMakeLists.txt": CMAKE, "tests/CMakeLists.txt": CMAKE}, "", ["tests"], "", False),
+        ({"CMakeLists.txt": CMAKE + "add_subdirectory(a)", "a/CMakeLists.txt": CMAKE}, "", ["a"], "", False),
+        ({"CMakeLists.txt": CMAKE + "add_subdirectory(ab)", "a/CMakeLists.txt": CMAKE}, "", ["a"], "a", False),
         ({"meson.build": "project('x', 'c')", "pyproject.toml": SETTINGS}, "", [], "", False),
     ],
 )

@@ -132,3 +132,16 @@ def test_valgrind_takes_what_is_there_when_there_is_nothing_to_build(tmp_path):
     assert "no binary of the project" in checkout.prepare("valgrind").notes[0]
     compile_module(checkout.root / f"lone{SUFFIX}")
     assert [one.module for one in checkout.prepare("valgrind").binaries] == ["lone"]
+
+
+def test_of_several_build_directories_the_one_for_the_tool_is_taken(tmp_path):
+    meson = "project('pkg', 'c')\npy = import('python').find_installation(pure: false)\n"
+    meson += "py.extension_module('_fast', 'src/fast.c', subdir: 'pkg', install: true)\n"
+    checkout = Checkout.of(tmp_path, {**PLAIN, "meson.build": meson})
+    environment = {**os.environ, "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])}
+    for command in ("meson setup with-asan -Db_sanitize=address", "ninja -C with-asan"):
+        subprocess.run(command.split(), cwd=checkout.root, env=environment, check=True, capture_output=True)
+    compile_module(checkout.root / f"build/lib.linux/pkg/_fast{SUFFIX}", "-fsanitize=thread")
+
+    found = [(one.name, one.module) for one in checkout.prepare(mode=NEVER).binaries]
+    assert found == [(f"with-asan/_fast{SUFFIX}", "pkg._fast")]
