@@ -33,7 +33,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        tools: ["asan,ubsan", valgrind]
+        tools: [asan, ubsan]
         compiler: [gcc, clang]
         python: ["3.10", "3.13"]
     env:
@@ -48,7 +48,7 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
           cache: pip
-      - run: sudo apt-get update && sudo apt-get install --yes clang libclang-rt-dev llvm valgrind
+      - run: sudo apt-get update && sudo apt-get install --yes clang libclang-rt-dev llvm
       - run: python -m pip install .
       - uses: actions/cache@v4
         with:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 
-from pytest_sanitize.model import Finding, Outcome, Report, Run, TestResult, Verdict
+from pytest_sanitize.model import Finding, Location, Outcome, Report, Run, TestResult, Verdict
 from pytest_sanitize.report import phrases
 from pytest_sanitize.report.phrases import counted
 
@@ -52,13 +52,18 @@ class Defect:
 
 
 def defects(report: Report) -> list[Defect]:
-    """Those that fail the run first, then by how many tests they hit."""
+    """Those that fail the run first, then by how many tests they hit, then by place."""
     hits = defaultdict(list)
     for result in report.tests:
         for fingerprint in result.findings:
             hits[fingerprint].append(result)
     found = [Defect(finding, tuple(hits.get(finding.fingerprint, ()))) for finding in report.findings]
-    return sorted(found, key=lambda defect: (not defect.finding.fails, -len(defect.tests)))
+    return sorted(found, key=_urgency)
+
+
+def _urgency(defect: Defect) -> tuple[bool, int, str, int]:
+    location = defect.finding.location or Location("", None)
+    return not defect.finding.fails, -len(defect.tests), location.file, location.line or 0
 
 
 def unexplained(report: Report) -> list[TestResult]:

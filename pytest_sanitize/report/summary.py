@@ -30,6 +30,7 @@ def summary_lines(report: Report, verbose: bool = False) -> list[Line]:
 
 def _defect_lines(report: Report, most_names: int) -> list[Line]:
     defects = overview.defects(report)
+    jobs = {run.name: run.job or run.name for run in report.runs if run.tools}
     kinds = _padded([defect.finding.kind for defect in defects])
     places = _padded([phrases.whereabouts(defect.finding) for defect in defects])
     amounts = [defect.reach.partition(" ") for defect in defects]
@@ -39,8 +40,9 @@ def _defect_lines(report: Report, most_names: int) -> list[Line]:
     for defect, kind, place, reach in zip(defects, kinds, places, reaches, strict=True):
         finding = defect.finding
         remarks = [phrases.standing(finding), defect.verdict]
-        if len(report.runs) > 1 and finding.runs:
-            remarks.append(f"in {phrases.listed(finding.runs, most_names)}")
+        if len(set(jobs.values())) > 1 and finding.runs:
+            seen_in = list(dict.fromkeys(jobs.get(name, name) for name in finding.runs))
+            remarks.append(f"in {phrases.listed(seen_in, most_names)}")
         rest = f"  {place}   {reach}  {'; '.join(filter(None, remarks))}".rstrip()
         lines.append(line(Span(kind, ("red" if finding.fails else "yellow",)), rest))
     return lines
@@ -68,7 +70,9 @@ def _unexplained_lines(report: Report) -> list[Line]:
 
 
 def _history_lines(report: Report) -> list[Line]:
-    return [line(f"{result.nodeid}  ", note) for result in report.tests for note in result.notes]
+    """A failed test's notes are in its failure."""
+    quiet = (result for result in report.tests if result.notes and result.outcome not in overview.FAILING)
+    return [line(f"{result.nodeid}  ", note) for result in quiet for note in result.notes]
 
 
 def _capped(lines: list[Line], limit: int) -> list[Line]:
@@ -91,5 +95,5 @@ def _run_lines(report: Report) -> list[Line]:
         lines += block(note, "yellow")
     for run in report.runs:
         for problem in overview.run_problems(run):
-            lines += block(f"{run.name}: {problem}" if merged else problem, "bold", "red")
+            lines += block(f"{run.name}: {problem}" if merged and run.tools else problem, "bold", "red")
     return lines
