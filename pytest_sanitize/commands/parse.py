@@ -89,8 +89,10 @@ def _read(log: str, notes: dict[str, None]) -> Iterator[str]:
             for piece in text_pieces(stream, name):
                 if hint := startup_hint(previous + piece):
                     notes[f"{name}: {hint}"] = None
-                previous = piece[-_OVERLAP:]
+                previous = (previous + piece[-_OVERLAP:])[-_OVERLAP:]
                 yield piece
+        if not previous:
+            notes[f"{name} is empty"] = None
     except CutShort:
         if not previous:
             raise SanitizeError(f"{name} is a damaged gzip file", "download it again") from None

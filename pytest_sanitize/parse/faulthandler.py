@@ -41,7 +41,7 @@ class Dump:
         self._open: OpenStack | None = None
 
     def take(self, text: str) -> bool:
-        if title := _TITLE.search(text):
+        if "(most recent" in text and (title := _TITLE.search(text)):
             if title["who"].endswith("trace"):
                 self._open = OpenStack(Role.THREAD, "C stack")
             else:
@@ -81,7 +81,7 @@ def python_stacks(text: str) -> list[Stack]:
 
 
 def _unescape(text: str) -> str:
-    if re.match(r"[A-Za-z]:\\", text):
+    if "\\" not in text or re.match(r"[A-Za-z]:\\", text):
         return text  # In a Windows path, an escape cannot be told from a directory.
     return _ESCAPE.sub(lambda escape: chr(int(escape[1][1:], 16)), text)
 

@@ -28,7 +28,7 @@ def known(text: str | None) -> str | None:
     return None if text is None or text.strip() in _UNKNOWN else text.strip()
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=512)
 def numbered_frame(text: str) -> tuple[int, Frame] | None:
     """`#3 0x4f2a in function file.c:12:5 (module+0x2a)`, of which any part may be missing."""
     start = _NUMBERED.search(text)

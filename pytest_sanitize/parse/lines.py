@@ -73,7 +73,7 @@ def clean(text: str) -> str:
             text = _RAY_REPEATS.sub("", text)
     if not text.isascii():
         text = text.replace("\xa0", " ").replace("\ufeff", "")
-    return text.rstrip()
+    return text.replace("\0", "").rstrip()
 
 
 def split_prefixes(text: str) -> Line:

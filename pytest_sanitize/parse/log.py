@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from pytest_sanitize.model import Finding
+from pytest_sanitize.parse.cues import Cues
 from pytest_sanitize.parse.faulthandler import FaulthandlerReader
 from pytest_sanitize.parse.gdb import GdbReader
 from pytest_sanitize.parse.glog import CheckReader, SignalReader
@@ -41,11 +42,12 @@ FORMATS: tuple[type[Reader], ...] = (
     CheckReader,
     GoReader,
 )
+_CUES = Cues(FORMATS)
 
 
 def parse_chunks(chunks: Iterable[str]) -> Iterator[Finding]:
     """The findings in a stream with `\\n` line ends, in order: neither resolved nor grouped."""
-    scanner = Scanner(FORMATS)
+    scanner = Scanner(_CUES)
     for chunk in chunks:
         yield from scanner.feed(chunk)
     yield from scanner.finish()

@@ -140,4 +140,4 @@ class SanitizerReader(Reader):
         if text.endswith("ABORTING"):
             self.patience = 3
             return True
-        return self._dump.take(text) or bool(_SHADOW.search(text) or "HINT: " in text)
+        return bool(_SHADOW.match(text)) or self._dump.take(text) or "HINT: " in text

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from pytest_sanitize.model import Finding
 from pytest_sanitize.parse import echoes
-from pytest_sanitize.parse.lines import LONGEST_LINE, Line, clean, learn_prefix, shorten, split_prefixes
+from pytest_sanitize.parse.cues import Cues
+from pytest_sanitize.parse.lines import Line, clean, learn_prefix, shorten, split_prefixes
 from pytest_sanitize.parse.reader import Reader
 
 LONGEST_RAW = 64 * 1024
@@ -18,14 +19,16 @@ _MOST_WAITING = 256
 _LONGEST_PENDING = 1 << 20
 _LINES_BEFORE_CUE = 14
 _EARLIER_LINES = 120
+_CONTEXT = 16 * 1024
 _ECHO_DISTANCE = 12
-_SURELY_A_FRAME = re.compile(r"\s*(?:#\d|File \"|by 0x|@ )")
-# A debugger shows the message again, as an argument of the function that printed it.
-_IN_DEBUGGER_STRING = re.compile(r'= ?0x[0-9a-f]+ (?:<[^"]*> )?"[^"]*$')
 _UNIQ_COUNT = re.compile(r" {1,6}(\d{1,6}) ")
 # A report inside a JSON string, a Python repr or a syslog record.
 _FOLDED = re.compile(r"(?:\\n|#012)(?:\s*#\d+ |\\n|#012|\\t|#011|==\d+==|  File |  what\(\))")
 _FOLD = re.compile(r"(?:\\r)?\\n|#012")
+
+
+def _same_writer(one: tuple[str, ...], other: tuple[str, ...]) -> bool:
+    return one[: len(other)] == other[: len(one)]
 
 
 @dataclass(eq=False)
@@ -61,13 +64,8 @@ class _Report:
 class Scanner:
     """Memory is bounded, and text far from any cue is never split into lines."""
 
-    def __init__(self, formats: Sequence[type[Reader]]) -> None:
-        self._formats = formats
-        self._gates: dict[str, list[re.Pattern[str]]] = {}
-        for reader in formats:
-            for cue in reader.cues:
-                self._gates.setdefault(cue, []).append(reader.gate or reader.headline)
-        self._any_cue = re.compile("|".join(map(re.escape, self._gates)))
+    def __init__(self, cues: Cues) -> None:
+        self._cues = cues
         self._open: list[_Report] = []
         self._waiting: deque[_Report] = deque()  # In order of their headlines.
         self._held: tuple[_Report, Finding] | None = None  # Until we know that no echo follows.
@@ -97,12 +95,13 @@ class Scanner:
             self._held = None
 
     def _scan(self, text: str) -> Iterator[Finding]:
-        hits = dict.fromkeys(self._gates, -1)
+        hits = dict.fromkeys(self._cues.gates, -1)
         position = due = 0
         while position < len(text):
             if position >= due and not self._open:
                 position, due = self._skip(text, position, hits)
-                if position >= len(text):
+                if due > len(text) and len(text) - position < _CONTEXT:
+                    self._pending = text[position:] + self._pending  # The next piece may have their cue.
                     break
             end = text.index("\n", position)
             self._line(text[position:end])
@@ -114,7 +113,7 @@ class Scanner:
         """Pass over what cannot be a report. Gives where to read from, and the end of the line with the cue."""
         for cue, hit in hits.items():
             if hit < position:
-                hits[cue] = self._find(text, cue, position)
+                hits[cue] = self._cues.find(text, cue, position)
         hit = min(hits.values())
         start = text.rfind("\n", position, hit) + 1 or position
         start = min(start, hit)
@@ -122,37 +121,26 @@ class Scanner:
             if start > position:
                 start = text.rfind("\n", position, start - 1) + 1 or position
         if start > position:
-            self._number += text.count("\n", position, start)
-            self._skipped = text[max(position, start - 16 * 1024) : start]
+            self._skipped = text[max(position, start - _CONTEXT) : start]
+            self._number += self._skipped.count("\n")  # Only short distances matter.
             self._strays.clear()
         return start, hit + 1
-
-    def _find(self, text: str, cue: str, position: int) -> int:
-        while (hit := text.find(cue, position)) >= 0:
-            start, end = text.rfind("\n", 0, hit) + 1, text.index("\n", hit)
-            line = clean(shorten(text[start:end], hit - start))
-            if any(gate.search(line) for gate in self._gates[cue]):
-                return hit
-            position = min(end, hit + LONGEST_LINE // 4)
-        return len(text)
 
     def _line(self, original: str) -> None:
         if ("\\n" in original or "#012" in original) and _FOLDED.search(original):
             for piece in _FOLD.split(original):
                 self._line(piece.replace("\\t", "\t").replace("#011", "\t").replace('\\"', '"'))
             return
-        if len(original) > LONGEST_LINE:
-            cue = self._any_cue.search(original)
-            original = shorten(original, cue.start() if cue else 0)
         self._number += 1
-        original = clean(original)
-        line = split_prefixes(original)
+        original, line, headline = self._cues.examine(original)
         reports = self._candidates(line)
         if not line.text.strip():
             for report in reports[:1]:
                 report.blank = True
                 report.reader.blank_line()
-        elif not self._starts(line, original, reports) and not self._continues(line, original, reports):
+        elif headline:
+            self._start(*headline, line, original, reports)
+        elif not self._continues(line, original, reports):
             self._strays.append(original)
         still_open = [
             each for each in self._open if not each.reader.done and self._number - each.last <= each.reader.patience
@@ -163,14 +151,11 @@ class Scanner:
 
     def _candidates(self, line: Line) -> list[_Report]:
         """The reports that the line may belong to, the likeliest first."""
-        exact = [report for report in self._open if report.channel == line.channel]
         # A sanitizer puts its process id on the headline only, and a logger its prefix on the first line only.
-        reports = exact + [
-            report
-            for report in self._open
-            if report.channel != line.channel
-            and all(ours == theirs for ours, theirs in zip(report.channel, line.channel, strict=False))
-        ]
+        if not line.channel:
+            reports = self._open[:]
+        else:
+            reports = [report for report in self._open if _same_writer(report.channel, line.channel)]
         if len(reports) > 1:
             reports.sort(key=lambda report: self._rank(report, line))
         return reports
@@ -179,20 +164,13 @@ class Scanner:
         affinity = report.reader.affinity(line.text)
         return -affinity, bool(line.channel) and report.channel != line.channel, -report.last
 
-    def _starts(self, line: Line, original: str, reports: list[_Report]) -> bool:
-        cues = {cue for cue in self._gates if cue in line.text}
-        if not cues and _SURELY_A_FRAME.match(line.text):
-            return False
-        for kind in self._formats:
-            if (kind.gate or not cues.isdisjoint(kind.cues)) and (match := kind.headline.search(line.text)):
-                break
-        else:
-            return False
-        if _IN_DEBUGGER_STRING.search(line.text, max(0, match.start() - 400), match.start()):
-            return False
+    def _start(
+        self, kind: type[Reader], match: re.Match[str], line: Line, original: str, reports: list[_Report]
+    ) -> None:
         for report in reports:
             if report.reader.claims(text := report.own_text(line)):
-                return self._give(report, text, original)
+                self._give(report, text, original)
+                return
         report = _Report(kind(match), line.channel, self._number, self._number, [])
         if counted := _UNIQ_COUNT.fullmatch(report.reader.lead):
             report.count = int(counted[1]) or 1
@@ -206,7 +184,6 @@ class Scanner:
         self._open = others[-_MOST_OPEN:]
         self._open.append(report)
         self._waiting.append(report)
-        return True
 
     def _catch_up(self, report: _Report) -> None:
         skipped = [clean(shorten(text)) for text in self._skipped.split("\n")]
@@ -240,9 +217,8 @@ class Scanner:
     def _hold(self, report: _Report, finding: Finding) -> None:
         if self._held:
             earlier, held = self._held
-            same_writer = all(ours == theirs for ours, theirs in zip(earlier.channel, report.channel, strict=False))
             near = report.first - earlier.last <= _ECHO_DISTANCE and len(held.raw) < LONGEST_RAW
-            if same_writer and near and (joined := echoes.join(held, finding)):
+            if near and _same_writer(earlier.channel, report.channel) and (joined := echoes.join(held, finding)):
                 finding = joined
             else:
                 self._ready.append(held)

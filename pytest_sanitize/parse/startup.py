@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from pytest_sanitize.parse.cues import holds
+
 # A plain string to look for, what else its surroundings must match, and the hint.
 _HINTS: tuple[tuple[str, str, str, str], ...] = (
     (
@@ -117,7 +119,7 @@ def startup_hint(text: str) -> str | None:
     present: dict[str, bool] = {}
     for cue, pattern, cause, remedy in _HINTS:
         if cue not in present:
-            present[cue] = cue in text
+            present[cue] = holds(text, cue) and cue in text
         if present[cue] and re.search(pattern, text):
             return f"{cause}\n  remedy: {remedy}"
     return None

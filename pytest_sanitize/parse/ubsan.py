@@ -6,6 +6,7 @@ import re
 
 from pytest_sanitize.model import Finding, Frame
 from pytest_sanitize.parse.frames import describe, path_start, position
+from pytest_sanitize.parse.reader import kebab
 from pytest_sanitize.parse.sanitizer import SanitizerReader
 
 UNNAMED = "undefined-behavior"
@@ -89,7 +90,7 @@ class UbsanReader(SanitizerReader):
 
     def finding(self) -> Finding | None:
         named, _, place = (self.summary or UNNAMED).partition(" ")
-        kind = kind_of(self._message) if named == UNNAMED else named
+        kind = kind_of(self._message) if named == UNNAMED else kebab(named) or UNNAMED
         if self._stated.line or (self._stated.module and not self.stacks[0].frames):
             self.stacks[0].frames.insert(0, self._stated)
         elif kind == UNNAMED and not self.summary:

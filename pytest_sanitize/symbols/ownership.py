@@ -190,7 +190,7 @@ class LogOwnership:
 
     def _in_checkout(self, frame: Frame, files: Files) -> File | None:
         """A log may name any path. Only the checkout is read, and only a file that has the frame's function."""
-        if not frame.file or not frame.line or "\0" in frame.file or not self._checkout:
+        if not frame.file or not frame.line or not self._checkout:
             return None
         file: File | None = files.locate(frame.file)
         exact = bool(file and file.inside and file.path and os.path.isabs(frame.file))

@@ -6,7 +6,7 @@ from pytest_sanitize.model import Finding
 from pytest_sanitize.symbols.grouping import group
 
 MOST_DEFECTS = 2000
-_MOST_TEXT = 4 << 20
+_MOST_TEXT = 3 << 20
 
 
 class Tally:

@@ -1,0 +1,74 @@
+"""Finding the few lines of a log that are worth reading."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from pytest_sanitize.parse.lines import LONGEST_LINE, Line, clean, shorten, split_prefixes
+from pytest_sanitize.parse.reader import Reader
+
+_LONGEST_CACHED = 400
+_SURELY_A_FRAME = re.compile(r'\s*(?:#\d|File "|by 0x|@ )')
+# A debugger shows a message again, as an argument of the function that printed it.
+_IN_DEBUGGER_STRING = re.compile(r'= ?0x[0-9a-f]+ (?:<[^"]*> )?"[^"]*$')
+
+
+class Examined(NamedTuple):
+    cleaned: str
+    line: Line
+    headline: tuple[type[Reader], re.Match[str]] | None
+
+
+def holds(text: str, cue: str) -> bool:
+    """Whether the text has each of the cue's characters: memchr answers that ten times faster than a search."""
+    return all(map(text.__contains__, cue))
+
+
+class Cues:
+    def __init__(self, formats: Sequence[type[Reader]]) -> None:
+        self._formats = formats
+        self.gates: dict[str, list[re.Pattern[str]]] = {}
+        for reader in formats:
+            for cue in reader.cues:
+                self.gates.setdefault(cue, []).append(reader.gate or reader.headline)
+        self._any = re.compile("|".join(map(re.escape, self.gates)))
+        # Forked workers print the same frames, at the same addresses, in report after report.
+        self._examine_short = lru_cache(maxsize=2048)(self._examine)
+
+    def find(self, text: str, cue: str, position: int) -> int:
+        """The next place where the cue stands in a line that passes its gate, or the end of the text."""
+        if not holds(text, cue):
+            return len(text)
+        while (hit := text.find(cue, position)) >= 0:
+            start, end = text.rfind("\n", 0, hit) + 1, text.index("\n", hit)
+            near = max(start, hit - LONGEST_LINE)
+            line = clean(shorten(text[near : min(end, hit + LONGEST_LINE)], hit - near))
+            for gate in self.gates[cue]:
+                if gate.search(line):
+                    return hit
+            position = min(end, hit + LONGEST_LINE // 4)
+        return len(text)
+
+    def examine(self, text: str) -> Examined:
+        return self._examine_short(text) if len(text) <= _LONGEST_CACHED else self._examine(text)
+
+    def _examine(self, text: str) -> Examined:
+        if len(text) > LONGEST_LINE:
+            cue = self._any.search(text)
+            text = shorten(text, cue.start() if cue else 0)
+        cleaned = clean(text)
+        line = split_prefixes(cleaned)
+        return Examined(cleaned, line, self._headline(line.text))
+
+    def _headline(self, text: str) -> tuple[type[Reader], re.Match[str]] | None:
+        cues = {cue for cue in self.gates if cue in text}
+        if not cues and _SURELY_A_FRAME.match(text):
+            return None
+        for kind in self._formats:
+            if (kind.gate or not cues.isdisjoint(kind.cues)) and (match := kind.headline.search(text)):
+                quoted = _IN_DEBUGGER_STRING.search(text, max(0, match.start() - 400), match.start())
+                return None if quoted else (kind, match)
+        return None
