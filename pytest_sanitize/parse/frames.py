@@ -68,10 +68,11 @@ def path_start(text: str) -> int:
     """Where the path at the end of `text` begins. It may hold spaces, and follow any other output."""
     last = text.rfind(" ") + 1
     starts = [start.end() for start in _PATH_START.finditer(text)]
-    if starts and not re.search(r"::|: |\.\w+ |\] |\.\.\. ", text[starts[-1] :]):
+    plausible = starts and (starts[-1] == 0 or re.search(r"[/\\]", text[last:]) or ":\\" in text[starts[-1] :])
+    if plausible and not re.search(r"::|: |\.\w+ |\] |\.\.\. ", text[starts[-1] :]):
         return starts[-1]
-    # pytest's progress dots, glued to an absolute path.
-    glued = re.match(r"(?:\.{3,}|[.sFxXE]*[sFxXE]\.+|\.+[sFxXE][.sFxXE]*)(?=/)", text[last:])
+    # pytest's progress dots, glued to the path.
+    glued = re.match(r"(?:\.{3,}|[.sFxXE]*[sFxXE]\.+|\.+[sFxXE][.sFxXE]*)(?=/)|\.+(?=\w+\.\w+:)", text[last:])
     return last + (glued.end() if glued else 0)
 
 

@@ -53,7 +53,7 @@ class GdbReader(Reader):
         r"(?P<signal>SIG[A-Z0-9]+|EXC_\w+|\d+), (?P<words>[^.]*)"
         r"|Signal: \d+ \((?P<journal>SEGV|ABRT|BUS|FPE|ILL)\)"
         rf"|(?P<command>{_BACKTRACE_COMMAND.pattern})"
-        r"|#0  (?:0x[0-9a-f]{8,16} (?:in \S.* \(.*|\S+ \(\S+(?: \+ 0x\w+)?\)$)"
+        r"|#0  (?:0x[0-9a-f]{8,16} (?:in \S.* \((?:\)|$|[\w@]+=).*|\S+ \(\S+(?: \+ 0x\w+)?\)$)"
         r"|[^\s0]\S*(?:.* )?\((?:\)|[\w@]+=).*)"
         r"|#0 0x0[0-9a-f]{15} in \S.* \((?:\)|[\w@]+=).*"
     )

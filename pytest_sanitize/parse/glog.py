@@ -13,9 +13,7 @@ from pytest_sanitize.parse.reader import UNNAMED_SIGNAL, Reader, signal_kind
 _FRAME = re.compile(
     r"(?P<pc>PC: )?@ +(?:0x[0-9a-f]+|[0-9A-F]{8,16}|\(nil\))(?: +(?:\d+|\(unknown\))(?= +\S))?(?P<rest> .*)?$"
 )
-_SIGNAL = re.compile(
-    r"(?P<signal>SIG[A-Z]{3,4}) (?P<detail>\(@ ?\w+\) received by PID \d+|received at time=\d+|received by PID \d+)"
-)
+_SIGNAL = re.compile(r"(?P<signal>SIG[A-Z]{3,4})\)? (?:\(@? ?\w+\) )?received (?:by PID |at time=)\d+")
 _ABORTED = r"Aborted at \d+ \(unix time\)"
 _PLACE_FIRST = re.compile(r"(\S+:\d{1,9}) +(\S.*)")
 _TRAMPOLINES = ("_sigtramp", "__restore_rt", "FailureSignalHandler")

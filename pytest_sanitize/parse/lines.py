@@ -71,6 +71,8 @@ def clean(text: str) -> str:
             text = _LINE_LINK.sub("", _ISSUE_LINK.sub(r"\1", text))
         if "[repeated " in text:
             text = _RAY_REPEATS.sub("", text)
+    if text.endswith("`") and (text.startswith("`") or text.count("`") % 2):
+        text = text.strip("`")
     if not text.isascii():
         text = text.replace("\xa0", " ").replace("\ufeff", "")
     return text.replace("\0", "").rstrip()

@@ -8,7 +8,7 @@ from pytest_sanitize.model import Finding, Frame, Role
 from pytest_sanitize.parse.frames import known, position
 from pytest_sanitize.parse.reader import Reader
 
-_OLD_END = re.compile(r"['\u2019], (\S.{0,500}?\.rs:\d{1,9}(?::\d{1,9})?)(?!\d)")
+_OLD_END = re.compile(r"['\u2019][,:] (\S.{0,500}?\.rs:\d{1,9}(?::\d{1,9})?)(?!\d)")
 _NEW_START = re.compile(r"(\S.{0,500}?:\d{1,9}:\d{1,9}):? ?(.*)")
 _FUNCTION = re.compile(r"\s*(?:\d{1,4}[:.] +(?:0x[0-9a-f]+ - )?|0x[0-9a-f]+ - )(\S.*)")
 _AT = re.compile(r"\s*at (\S.{0,1000}:\d{1,9})$")
@@ -21,7 +21,7 @@ CONSEQUENCES = ("panic in a function that cannot unwind", "panic in a destructor
 class RustReader(Reader):
     cues = ("panic", "overflowed its stack")
     headline = re.compile(
-        r"thread ['\u2018][^'\u2019]{0,200}['\u2019](?: \(\d+\))? "
+        r"(?:thread ['\u2018][^'\u2019]{0,200}['\u2019](?: \(\d+\))? |(?=panicked at (?:'|\S+\.rs:\d)))"
         r"(?:panicked at ?(?P<rest>.*)|has overflowed its stack)"
     )
     patience = 8

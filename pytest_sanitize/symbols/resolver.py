@@ -92,7 +92,8 @@ class Resolver:
         for index, frame in enumerate(frames[: 4 if tool == "ubsan" else 32]):
             inlined = self._symbolize(frame)
             for depth, candidate in enumerate(inlined):
-                same_file = base_name(candidate.file or "") == base_name(stated.file or "")
+                # A headline cannot show where a relative path with spaces begins.
+                same_file = f" {base_name(candidate.file or '')}".endswith(f" {base_name(stated.file or '')}")
                 if same_file and (tool == "ubsan" or candidate.line == stated.line):
                     exact = replace(candidate, line=stated.line, column=stated.column)
                     return (exact, *inlined[depth + 1 :], *frames[index + 1 :])

@@ -27,7 +27,7 @@ _DIRECTORY = re.compile(
     r"|^(?:\.\.?/)*(?:csu|nptl|libio|stdio-common|dlfcn|nss)/"
     r"|^\./(?:stdlib|malloc|string|elf|assert|signal|misc|posix|debug|time|io)/"
     r"|/include/(?:python|pypy)\d[\w.]*/|/Python\.framework/.*\.h$"
-    r"|(?:^(?:\.\.?/)*|/(?:cpython[\w.-]*|[Pp]ython-?\d[\w.+~-]*)/(?:[\w.-]+/){0,2})"
+    r"|(?:^(?:\.\.?/)*|/(?:cpython[\w.-]*|[Pp]ython[-_]?(?:split_)?\d[\w.+~-]*)/(?:[\w.-]+/){0,2})"
     r"(?:Objects|Python|Modules|Parser|Programs|Include)/"
     r"|^/rustc/|(?:^|/)library/(?:std|core|alloc|test|panic_\w+)/src/|(?:^|/)lib(?:std|core|alloc|panic_\w+)/.*\.rs$"
     r"|(?:^|/src/)(?:pkg/)?(?:runtime|syscall|reflect|sync|testing|internal/runtime)/[\w/]+\.(?:go|s)$"
@@ -35,7 +35,8 @@ _DIRECTORY = re.compile(
     r"|^_cgo_gotypes\.go$|^_testmain\.go$|^<"
 )
 _PYTHON_LIBRARY = re.compile(
-    r"/(?:lib(?:64)?/(?:python|pypy)[\d.]+t?|Lib|lib-python/[\d.]+)/(?!.*-packages/)(?!\w+-packages/)"
+    r"/(?:lib(?:64)?/(?:python|pypy)[\d.]+t?|Lib|lib-python/[\d.]+"
+    r"|(?:[Pp]ython\d+(?:-32)?|envs/[^/]+|\w*conda\d?)/lib)/(?!.*-packages/)(?!\w+-packages/)"
 )
 _TEST_RUNNER = re.compile(r"/(?:_pytest|pluggy|xdist|execnet)/|/pytest/__main__\.py$|/bin/py\.?test$")
 # Names that no project is likely to use. `main.c`, `alloc.c` and `thread.c` are not among them.
@@ -44,7 +45,8 @@ _FILE = re.compile(
     r"|(?:[atlm]san|ubsan|hwasan|sanitizer)_(?:malloc|interceptors?|new_delete|common|rtl|allocator|report|stack"
     r"|handlers|diag|interface|thread|linux|mac|win|posix)\w*\.(?:cc|cpp|inc|h)"
     r"|dl-[\w-]+\.[ch]|rtld\.c|dl(?:open|error|close|sym)\.c|libc[-_]\w+\.[ch]|(?:gen|file|str|wgen|wfile)ops\.c"
-    r"|vf(?:print|scan)f[\w-]*\.c|pthread_(?:create|kill|once|join\w*|mutex_\w+|cond_\w+)\.c|allocatestack\.c"
+    r"|vf(?:print|scan)f[\w-]*\.c|pthread_(?:create|kill|once|join\w*|mutex_\w+|cond_\w+)\.c"
+    r"|allocatestack\.c|_itoa\.c|printf_fp\.c|io(?:f\w+|v\w*printf|puts|getdelim)\.c|filedoalloc\.c|strtod_l\.c|msort\.c"
     r"|(?:mem|str|stp|wcs|wmem|rawmem)[a-z]+(?:[-_.][\w.-]+)?\.S|syscall-template\.S|clone3?\.S|start\.S"
     r"|string_fortified\.h|string3\.h|stdio2\.h|gthr-\w+\.h|eh_\w+\.cc|vterminate\.cc|(?:new|del)_op\w*\.cc"
     r"|stl_\w+\.h|\w+\.tcc|basic_string\.h|char_traits\.h|(?:new_allocator|alloc_traits|unique_ptr|shared_ptr\w*)\.h"
@@ -77,6 +79,14 @@ _FUNCTION = re.compile(
     r"|unlink_chunk|munmap_chunk|sysmalloc|tcache_(?:get|put)|printf_common|execute_native_thread_routine\w*)"
     r"(?:_(?:chk|internal|sse|ssse|avx|evex|erms)\w*)?$"
 )
+# glibc keeps most functions in a file of the same name, and gives its inner ones reserved names.
+_LIBC_BY_FILE = re.compile(
+    r"(?:get|set|put|unset)(?:env|locale|addrinfo|hostby\w+|pw\w+|gr\w+|line|delim|cwd|sockopt)|p?(?:read|write)v?(?:64)?"
+    r"|(?:open|close|read|scan)dir(?:64)?|open(?:64)?|close|poll|select|epoll_\w+|ioctl|fcntl|send\w*|recv\w*|connect"
+    r"|(?:local|gm|mk|strf|strp)time\w*|tzset|tzfile|realpath|glob|reg(?:comp|exec)|iconv\w*|gconv\w*|sigaction|kill"
+    r"|exec[lv]\w*|fork|system|syscall|syslog|nanosleep|sem_\w+|str\w+|mem\w+|wcs\w+|backtrace|cxa_\w+"
+)
+_RESERVED = re.compile(r"__(?!pyx|Pyx|cxx_global|static_init|tcf_|wrap_|module_|device_stub|invoke)[a-z_]")
 _RUST_LIBRARY = re.compile(r"<?(?:core|alloc|std)::")
 
 
@@ -91,6 +101,8 @@ def is_runtime_file(file: str) -> bool:
     if _DIRECTORY.search(path):
         return True
     directory, _, name = path.rpartition("/")
+    if base_name(directory) in ("Objects", "Python") and _CPYTHON_FILE.fullmatch(name) and name != "main.c":
+        return True
     telling = not directory.strip("./") or base_name(directory) in ("Objects", "Python", "Modules", "Include", "bits")
     return telling and bool(_FILE.fullmatch(name))
 
@@ -107,6 +119,10 @@ def is_runtime(frame: Frame) -> bool:
     name = qualified_name(frame.function)
     if name in ("start", "clone", "exit") and frame.line:
         return base_name(frame.file or "").startswith(f"{name}.")
+    stem, _, suffix = (frame.file or "").rpartition(".")
+    glibcs_name = _RESERVED.match(name) or (name == stem and _LIBC_BY_FILE.fullmatch(stem))
+    if glibcs_name and suffix in ("c", "S") and base_name(stem) == stem:
+        return True
     return bool(_FUNCTION.match(name) or _CPYTHON_FUNCTION.match(name))
 
 
