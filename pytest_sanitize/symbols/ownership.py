@@ -26,6 +26,7 @@ _SUPPORT = re.compile(
 )
 _ELSEWHERE = re.compile(r"/include/|^/usr/(?:lib|share|src/(?:debug|google))")
 _GLUE = re.compile(r"_cffi_(?:[fd]_|to_c|from_c|init|const)|__Pyx_|__pyx_tp_")
+_LINKED_LIBRARIES = ("pybind11::", "nanobind::", "testing::", "Catch::", "doctest::", "boost::unit_test::")
 _OUR_PACKAGE = str(Path(__file__).parent.parent) + os.sep
 
 
@@ -152,7 +153,7 @@ class LiveOwnership:
     def _linked_in(frame: Frame) -> bool:
         """clang links its runtimes into executables, and every linker adds start-up code and templates."""
         name = qualified_name(frame.function or "")
-        return runtimes.is_runtime(replace(frame, module=None)) or name.startswith(("pybind11::", "nanobind::"))
+        return runtimes.is_runtime(replace(frame, module=None)) or name.startswith(_LINKED_LIBRARIES)
 
 
 class LogOwnership:
