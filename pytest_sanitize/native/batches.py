@@ -7,6 +7,7 @@ UBSan and Valgrind report a place only once in a process, and leaks are reported
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -17,11 +18,13 @@ from pytest_sanitize.native.frameworks.protocol import Case, Transcript
 from pytest_sanitize.native.rulings import Ruling, matching, skip_reason, with_output
 from pytest_sanitize.native.suites import Suite
 from pytest_sanitize.native.watch import end_families
-from pytest_sanitize.report.phrases import counted
+from pytest_sanitize.report.phrases import counted, listed
 from pytest_sanitize.run.evidence import is_fatal
+from pytest_sanitize.stats.order import find_culprits
 
 _NAME_BYTES = 60_000  # Linux refuses an argument over 128 KB, and escaping may double a name.
 _PARTS = 6
+_SEARCH_SECONDS = 30.0
 _SHARED_CASES, _SHARED_SECONDS = 100, 0.25
 
 
@@ -126,7 +129,8 @@ class Batches:
         run, result = attempt.run, attempt.transcript.finished.get(case.key)
         findings = tuple(self._findings([case], attempt))
         skip = None if findings else skip_reason(self._suite.declared.expectation, run)
-        ruling = Ruling(Outcome.PASSED, "", run.output, run.seconds, findings)
+        output = run.output if attempt.transcript.last_output is None else attempt.transcript.last_output
+        ruling = Ruling(Outcome.PASSED, "", output, run.seconds, findings)
         if result is None:
             if skip:
                 return replace(ruling, outcome=Outcome.SKIPPED, message=skip)
@@ -141,7 +145,7 @@ class Batches:
             return replace(
                 ruling, outcome=Outcome.FAILED, message=attempt.transcript.stray or with_output(message, run.output)
             )
-        ruling = replace(ruling, output=result.output or run.output)
+        ruling = replace(ruling, output=result.output or output)
         if result.outcome is Outcome.FAILED:
             return replace(ruling, outcome=Outcome.FAILED, message=result.message)
         if objection := self._objection(attempt):
@@ -168,7 +172,7 @@ class Batches:
         rulings: dict[str, Ruling | None] = {}
         if victim:
             # The cases before it were never checked for leaks.
-            rulings |= self._settle_all(finished) | self._settle_victim(victim, attempt, len(finished))
+            rulings |= self._settle_all(finished) | self._settle_victim(victim, attempt, finished)
         else:
             size = math.ceil(len(cases) / _PARTS)
             for start in range(0, len(cases), size):
@@ -195,7 +199,7 @@ class Batches:
             return None  # Company that the project never gives it may be to blame.
         return Ruling(result.outcome, result.message, result.output, result.duration)
 
-    def _settle_victim(self, victim: Case, attempt: Attempt, predecessors: int) -> dict[str, Ruling | None]:
+    def _settle_victim(self, victim: Case, attempt: Attempt, predecessors: Sequence[Case]) -> dict[str, Ruling | None]:
         ending = list(filter(_kills, attempt.run.findings))
         if attempt.run.timed_out and not self._suite.isolated:  # Waiting for it again would tell no more.
             return {
@@ -204,13 +208,27 @@ class Batches:
         if not predecessors and not attempt.run.survivors:
             return {victim.key: self._single(victim, attempt)}
         again = self._settle([victim])[victim.key]
-        if again is None or again.findings or (self._suite.isolated and all(f.tool == "process" for f in ending)):
+        if again is None or again.findings or attempt.run.timed_out:
             return {victim.key: again}
-        others = counted(predecessors, "other case")
+        culprits = self._culprits(victim, predecessors)
+        if culprits and self._suite.isolated:  # The project never runs them together.
+            return {victim.key: again}
         crashed = self._single(victim, replace(attempt, run=replace(attempt.run, findings=tuple(ending))))
+        others = listed([case.name for case in culprits], 5) or counted(len(predecessors), "other case")
         note = f"This happened after {others} in one process, and not when the case ran alone."
         findings = tuple(replace(finding, notes=(*finding.notes, note)) for finding in crashed.findings)
         return {victim.key: replace(crashed, findings=findings)}
+
+    def _culprits(self, victim: Case, predecessors: Sequence[Case]) -> Sequence[Case]:
+        """The case that crashes is often not the one that did the damage."""
+
+        def crashes_after(cases: Sequence[Case]) -> bool:
+            attempt = self._launch([*cases, victim])
+            end_families(attempt.run.survivors)
+            return attempt.transcript.running == victim.key
+
+        deadline = time.monotonic() + _SEARCH_SECONDS
+        return find_culprits(predecessors, crashes_after, lambda: time.monotonic() < deadline) or ()
 
     def _place_lost(self, findings: Sequence[Finding], rulings: dict[str, Ruling | None], ran: Sequence[Case]) -> None:
         """A rare race, or a leak that takes two cases, may not come back in any part. It still counts."""
@@ -219,6 +237,8 @@ class Batches:
         for finding in findings:
             # A crash that was blamed on a case may well look different alone.
             if _place(finding) in again or (_kills(finding) and len(ran) < len(rulings)):
+                continue
+            if self._suite.isolated and finding.kind == "memory-leak":  # One case overwrote what another kept.
                 continue
             note = f"Seen when {len(ran)} cases of {self._suite.name} shared a process, and not when they were parted."
             case = places.case_in_stacks(self._resolve(finding), self._suite.cases)

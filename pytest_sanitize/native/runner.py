@@ -61,7 +61,10 @@ class Runner:
                 batches = Batches(suite, attempt, self._around.resolve, self._settings.ignore, self._shared)
                 self._batches[suite, timeout] = batches
             batches = self._batches[suite, timeout]
-            return batches.alone(case) if upcoming is None else batches.ruling(case, upcoming)
+            try:
+                return batches.alone(case) if upcoming is None else batches.ruling(case, upcoming)
+            finally:
+                self._around.rest()
 
     def finish(self) -> list[str]:
         """Clean up after fixtures whose clean-up tests were not selected, and say what went wrong."""

@@ -26,6 +26,7 @@ class Surroundings:
         self.project = Project.of(plan.rootdir, plan.instrumented)
         self.instruments = Instruments(plan.settings, plan.shim, plan.directory, Resolver(self.project).owns)
         self.debugger: list[str] = json.loads(os.environ.get(DEBUGGER, "[]"))
+        self._resolver: Resolver | None = None
         self._counted: set[Path] = set()
 
     @cached_property
@@ -33,9 +34,14 @@ class Surroundings:
         return frozenset(it.path for it in self.plan.instrumented.binaries if it.kind is BinaryKind.EXECUTABLE)
 
     def resolve(self, finding: Finding) -> Finding:
-        """Rarely needed, so no symbolizer is left running to be taken for a test's leaked process."""
-        with Resolver(self.project) as resolver:
-            return resolver.resolve(finding)
+        self._resolver = self._resolver or Resolver(self.project)
+        return self._resolver.resolve(finding)
+
+    def rest(self) -> None:
+        """End the symbolizer, or it would be taken for a process that the test leaked."""
+        if self._resolver:
+            self._resolver.close()
+        self._resolver = None
 
     def report(self, findings: Iterable[Finding]) -> None:
         if current := link.current():

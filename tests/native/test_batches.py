@@ -21,6 +21,9 @@ SOURCE = r"""
     INSTANTIATE_TEST_SUITE_P(Quick, Many, testing::Range(0, 200));
     TEST(Alone, first) { EXPECT_EQ(runs++, 0); }
     TEST(Alone, second) { EXPECT_EQ(runs++, 0); }
+    static void start_once() { static int starts; if (starts++) abort(); }
+    TEST(Once, first) { start_once(); }
+    TEST(Once, second) { start_once(); }
     TEST(Order, frees) { delete (shared = new int); }
     TEST(Order, uses) { if (shared) *shared = 1; }
     TEST(Lose, keeps) { shared = new int; }
@@ -48,7 +51,7 @@ CMAKE = """
     include(GoogleTest)
     add_executable(suite suite.cpp)
     target_link_libraries(suite GTest::gtest)
-    gtest_discover_tests(suite TEST_FILTER Quick*:Alone* PROPERTIES ENVIRONMENT MODE=counted)
+    gtest_discover_tests(suite TEST_FILTER Quick*:Alone*:Once* PROPERTIES ENVIRONMENT MODE=counted)
     foreach(mode garbage hang crash leak)
       add_test(NAME ${mode} COMMAND suite --gtest_filter=Quick/Many.pass/?)
       set_tests_properties(${mode} PROPERTIES ENVIRONMENT MODE=${mode} TIMEOUT 2)
@@ -84,18 +87,20 @@ def build(sandbox, result):
 
 def test_discovered_tests_share_a_few_processes(result, build):
     assert sum("::suite::Quick/" in name for name in result.ids) == 200
-    assert len((build / "starts").read_text()) <= 5
+    assert len((build / "starts").read_text()) <= 25
 
 
 def test_discovered_tests_may_count_on_a_process_of_their_own(result):
-    assert (result.outcomes["Alone.first"], result.outcomes["Alone.second"]) == ("passed", "passed")
+    assert {result.outcomes[name] for name in ("Alone.first", "Alone.second", "Once.first", "Once.second")} == {
+        "passed"
+    }
 
 
 @pytest.mark.parametrize("target", ["Order", "wrapped"])
 def test_a_crash_that_needs_an_earlier_case_is_kept(result, target):
     (finding,) = result.findings(f"{target}::Order.uses")
     assert finding["kind"] == "heap-use-after-free"
-    assert "not when the case ran alone" in " ".join(finding["notes"])
+    assert "after Order.frees in one process" in " ".join(finding["notes"])
     assert result.test(f"{target}::Order.frees")["outcome"] == "passed"
 
 

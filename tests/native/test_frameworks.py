@@ -29,7 +29,7 @@ def result(sandbox, project):
         ("leak", "memory-leak", "word_initial"),
         ("long_hash", "signed-integer-overflow", "word_hash"),
         ("long_hash_again", "signed-integer-overflow", "word_hash"),
-        ("null_word", "segv", "first_letter"),
+        ("null_word", "null-pointer-use", "first_letter"),
     ],
 )
 def test_a_finding_lands_on_the_case_that_caused_it(result, prefix, case, kind, function):

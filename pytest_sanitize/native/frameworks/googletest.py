@@ -84,7 +84,9 @@ class GoogleTest:
             else:
                 outcome, message = Outcome.PASSED, ""
             finished[key] = CaseResult(outcome, message, output, number(element.get("time")))
-        return Transcript(finished, None, "\n".join(stray).strip() or printed.stray) if finished or stray else printed
+        if not (finished or stray):
+            return printed
+        return Transcript(finished, None, "\n".join(stray).strip() or printed.stray, printed.last_output)
 
 
 def _case(name: str, file: str | None = None, line: int | None = None) -> Case:
@@ -120,4 +122,5 @@ def _printed_results(output: str) -> Transcript:
             running, start = None, mark.end()
     between.append(output[start:] if running is None else "")
     stray = [failure.strip() for text in between for failure in _FAILURE.findall(text)]
-    return Transcript(finished, running, "\n".join(stray))
+    last = output[start:] if running else next((result.output for result in reversed(finished.values())), None)
+    return Transcript(finished, running, "\n".join(stray), last)

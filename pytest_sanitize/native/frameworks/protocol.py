@@ -46,6 +46,7 @@ class Transcript:
     finished: Mapping[str, CaseResult] = field(default_factory=dict)
     running: str | None = None  # Began and never ended.
     stray: str = ""  # A failure outside any case, as in a suite's set-up.
+    last_output: str | None = None  # What the last case printed, if that can be told from the framework's chatter.
 
 
 @dataclass(frozen=True)
