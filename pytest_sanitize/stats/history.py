@@ -12,7 +12,7 @@ from typing import Any
 
 from pytest_sanitize.model import Finding, Report, Run, TestResult, Verdict
 from pytest_sanitize.stats import database
-from pytest_sanitize.stats.past import Episode, Past
+from pytest_sanitize.stats.past import Episode, Past, is_evidence
 from pytest_sanitize.stats.tally import Tally
 
 DEFAULT_PATH = Path("d", "sanitize", "history.sqlite")  # Within pytest's cache directory.
@@ -47,7 +47,7 @@ class History:
             # A counter orders the records, since the clocks of machines that share a cache may disagree.
             (used,) = connection.execute("SELECT coalesce(max(used), 0) + 1 FROM builds").fetchone()
             for run in report.runs:
-                results = [result for result in report.tests if result.run == run.name and result.runs]
+                results = [result for result in report.tests if result.run == run.name and is_evidence(result)]
                 if results:
                     _record_tests(connection, run, results, used)
             if report.runs:

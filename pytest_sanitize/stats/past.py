@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from pytest_sanitize.model import TestResult, Verdict
+from pytest_sanitize.model import Outcome, TestResult, Verdict
 from pytest_sanitize.stats import fixed
 from pytest_sanitize.stats.tally import Tally
 from pytest_sanitize.stats.verdict import verdict
@@ -57,7 +57,7 @@ class Past:
 
     def notes(self, result: TestResult) -> tuple[str, ...]:
         """What the history adds to `result`, which is not yet recorded."""
-        if not (result.failures or self.tally.failures or self.episode) or not result.runs:
+        if not (result.failures or self.tally.failures or self.episode) or not is_evidence(result):
             return ()
         now = self.with_result(result)
         if self.tally.runs and now.tally.failures and now.verdict is not Verdict.ORDER_DEPENDENT:
@@ -122,6 +122,12 @@ class Past:
             # One more failure says only that the trouble is still there. The older runs say how often.
             return replace(earlier, code=self.code, clean=Tally(), fixed=False)
         return Episode(self.code, found, self.tally, after=self.after if found is Verdict.ORDER_DEPENDENT else ())
+
+
+def is_evidence(result: TestResult) -> bool:
+    """A run that a baseline or a marker excused is neither a failure nor a clean run."""
+    excused = result.findings or result.outcome is Outcome.XFAILED
+    return result.failures > 0 or (result.runs > 0 and not excused)
 
 
 def _share(tally: Tally) -> str:

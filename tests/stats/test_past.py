@@ -1,9 +1,11 @@
 """Stories of one test over several runs, through a real history file."""
 
+from dataclasses import replace
+
 import pytest
 from support.results import ASAN, TEST, report, result
 
-from pytest_sanitize.model import Verdict
+from pytest_sanitize.model import Outcome, Verdict
 from pytest_sanitize.stats.history import History
 from pytest_sanitize.stats.past import Past
 
@@ -137,6 +139,16 @@ def test_an_order_dependent_test_is_not_flaky_and_is_cleared_only_beside_its_cul
     assert story.past("b").open_episode().after == ("test_culprit",)
     story.run("b", result(shared=(0, 1), nodeid="test_culprit"), shared=(0, 1))
     assert story.past("b").open_episode() is None
+
+
+@pytest.mark.parametrize("excuse", [{"findings": ("known",)}, {"outcome": Outcome.XFAILED}])
+def test_a_run_that_a_baseline_or_a_marker_excused_is_no_pass(story, excuse):
+    story.run("a", fresh=(10, 10))
+    excused = replace(result(fresh=(0, 1)), **excuse)
+    for code in "ab":
+        assert story.past(code).notes(excused) == ()
+        story.history.record(report(code, excused))
+        assert story.past(code).marker is Verdict.BROKEN
 
 
 def test_tools_are_kept_apart_whatever_their_order(story):
