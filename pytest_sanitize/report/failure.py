@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytest_sanitize.model import Finding, Frame, Location, Role, Stack
 from pytest_sanitize.report import phrases
 from pytest_sanitize.report.kinds import explanation
 from pytest_sanitize.report.lines import Line, Span, block, line, printable, shorten
+from pytest_sanitize.symbols.names import base_name, qualified_name
 
 MARGIN = 15
 _MOST_FRAMES = 8
@@ -93,8 +94,7 @@ def _folded_rows(finding: Finding) -> list[_Row]:
         repeats_error = error is not None and stack.role is Role.ALLOCATED and stack.frames == error.frames
         if stack is error or stack is python or repeats_error:
             continue
-        bystander = stack.label.startswith("mutex") or (stack.role is Role.PYTHON and finding.kind != "timeout")
-        if bystander and not any(frame.own for frame in stack.frames):
+        if _is_aside(finding, stack):
             continue
         if stack.role in _EVENTS or phrases.heading(finding, stack)[0].endswith("created at"):
             frames = [_row(frame, with_source=True) for frame in _telling(stack.frames)[:1]]
@@ -102,6 +102,15 @@ def _folded_rows(finding: Finding) -> list[_Row]:
             frames = _frame_rows(_telling(stack.frames), with_source=stack.role is Role.PREVIOUS)
         rows += _headed(finding, stack, frames)
     return rows
+
+
+def _is_aside(finding: Finding, stack: Stack) -> bool:
+    """A hang needs every thread. Otherwise a thread matters only where it ran the project's code."""
+    if stack.role not in (Role.THREAD, Role.PYTHON) or finding.kind == "timeout":
+        return False
+    if stack.label.startswith("as if") or (stack.label.startswith("mutex") and finding.kind == "data-race"):
+        return True
+    return finding.location is not None and not any(frame.own for frame in stack.frames)
 
 
 def _path_rows(finding: Finding, error: Stack | None, python: Stack | None) -> list[_Row]:
@@ -139,8 +148,17 @@ def _telling(frames: Sequence[Frame]) -> list[Frame]:
     return foreign[:_MOST_FOREIGN_FRAMES]
 
 
+def _short_position(frame: Frame) -> str:
+    function = frame.function
+    if function and "(" in function and not (frame.file or "").endswith(".go"):
+        function = qualified_name(function)
+    # A runtime's own source is named by where its distribution built it.
+    file = frame.file if frame.own or not frame.file else base_name(frame.file)
+    return phrases.position(replace(frame, function=function, file=file), _FUNCTION_WIDTH)
+
+
 def _row(frame: Frame, with_source: bool = False, times: int = 1) -> _Row:
-    position = phrases.position(frame, _FUNCTION_WIDTH) + (f" ({times:,} times)" if times > 1 else "")
+    position = _short_position(frame) + (f" ({times:,} times)" if times > 1 else "")
     source = shorten(" ".join((frame.source or "").split()), 60) if with_source else ""
     return _Row("", position, source, frame.own)
 
@@ -160,8 +178,7 @@ def _headed(finding: Finding, stack: Stack, rows: list[_Row]) -> list[_Row]:
     what, which = phrases.heading(finding, stack)
     if len(what) >= MARGIN:
         return [_Row(what, ""), *rows]
-    # ASan names the thread of every allocation, which is noise where there is only the one.
-    if which and not (stack.role in _EVENTS and which.endswith("T0")):
+    if which:
         return [_Row(what, f"{which}:"), *rows]
     return [_Row(what, rows[0].position, rows[0].source, rows[0].own), *rows[1:]]
 

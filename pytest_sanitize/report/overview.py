@@ -41,8 +41,10 @@ class Defect:
 
     @property
     def verdict(self) -> str:
-        witness = self.witness
-        return phrases.short_verdict(witness) if witness else ""
+        if (witness := self.witness) is None:
+            return ""
+        share = sum(way.count for way in witness.ways if way.fingerprint == self.finding.fingerprint)
+        return phrases.short_verdict(witness) + (f" ({share:,} in this way)" if 0 < share < witness.failures else "")
 
     @property
     def fails(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from pytest_sanitize.model import Finding, Frame, Location, Role, Stack, TestResult, Verdict
@@ -30,6 +31,7 @@ _HEADINGS = {
 }
 # Their `thread` stacks say where a thread was started. Those of debuggers and timeouts say where it is.
 _NAME_THREAD_ORIGINS = ("asan", "tsan", "msan", "valgrind")
+_CREATED = re.compile(r"(?:main )?(?:thread|mutex)(?: \S+)?")
 
 
 def counted(number: int, singular: str, plural: str = "") -> str:
@@ -65,7 +67,13 @@ def position(where: Frame | Location, width: int = 10_000) -> str:
 
 
 def whereabouts(finding: Finding) -> str:
-    return place(finding.location) if finding.location else "(no source line)"
+    """Two races at one line differ by their other access."""
+    if finding.location is None:
+        return "(no source line)"
+    here = place(finding.location)
+    previous = finding.stack(Role.PREVIOUS)
+    other = next((place(frame) for frame in previous.frames if frame.own), "") if previous else ""
+    return f"{here} and {other}" if other and other != here else here
 
 
 def tool_name(tool: str) -> str:
@@ -98,10 +106,13 @@ def moment(finding: Finding) -> str:
 
 def heading(finding: Finding, stack: Stack) -> tuple[str, str]:
     """What a stack shows, and what tells it from others of its role."""
+    # ASan names the thread of every allocation, which is noise where it is the main one.
+    if stack.role in (Role.FREED, Role.ALLOCATED) and stack.label == "thread T0":
+        return _HEADINGS[stack.role], ""
     if stack.role is not Role.THREAD:
         return _HEADINGS[stack.role], stack.label
     name = stack.label or "thread"
-    if finding.tool in _NAME_THREAD_ORIGINS and finding.kind != "timeout" and "creat" not in name:
+    if finding.tool in _NAME_THREAD_ORIGINS and finding.kind != "timeout" and _CREATED.fullmatch(name):
         return f"{name} created at", ""
     return name, ""
 

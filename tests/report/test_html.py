@@ -69,7 +69,7 @@ def test_fifty_thousand_tests_are_drawn_a_page_at_a_time_and_filtered():
         "shown": ["Showing 200 of 50,001", "Showing 400 of 50,001", "Showing 14 of 14"],
         "byName": ["tests/test_table.py::test_get[49985]"],
         "byFile": ["signed-integer-overflow", "tests/test_hash.py::test_seed"],
-        "band": 57,  # From 2.8% to 60% of 100 pixels.
+        "band": 34,  # From 2.8% to 60% of 60 pixels.
         "keywords": ["if", "return"],
     }
 

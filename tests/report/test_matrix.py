@@ -24,7 +24,8 @@ PyMODINIT_FUNC PyInit_doubler(void) { return PyModule_Create(&module); }
 
 
 @pytest.fixture(autouse=True)
-def quick_pytest(monkeypatch):
+def quick_pytest(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "matrix-cache"))
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     Path("pytest.ini").write_text("[pytest]\nsanitize_build_isolation = off\n")
 

@@ -76,11 +76,29 @@ def test_a_timeout_shows_every_thread_even_those_outside_the_project():
     assert all(name in text for name in ("spin", "futex_wait", "threading.py:320", "test_a.py:3"))
 
 
+def test_idle_threads_asides_and_parameter_lists_are_folded_away():
+    stacks = (
+        Stack(Role.ERROR, (own("bump", "a.c", 5), own("(anonymous namespace)::Pool::run(int, char**)", "a.c", 9))),
+        Stack(Role.THREAD, (Frame("futex_wait"),), "thread T3"),
+        Stack(Role.THREAD, (own("nap", "a.c", 30),), "as if synchronized via sleep"),
+    )
+    finding = Finding("tsan", "data-race", "", stacks, location=Location("a.c", 5, "bump"))
+    assert shown(finding).splitlines()[3:] == ["  called from  a.c:9 in Pool::run"]
+    assert "as if synchronized via sleep\n" in shown(finding, verbose=True)
+
+
+def test_the_summary_tells_races_at_one_line_apart_and_gives_each_its_share():
+    race = replace(OVERFLOW, stacks=(Stack(Role.PREVIOUS, (own("peek", "b.c", 2),)),))
+    ways = (FailureCount("segv", 15, "other"), FailureCount("race", 1, race.fingerprint))
+    text = summary(Report((job(),), (replace(failing(race.tests[0], race, 16, 30), ways=ways),), (race,)))
+    assert "src/hash.c:17 and b.c:2   1 test  flaky, 16 of 30 (1 in this way)" in text
+
+
 def test_a_location_from_the_freed_stack_is_not_passed_off_as_the_use():
     stacks = (Stack(Role.ERROR, (Frame("__asan_memcpy"), INTERPRETER)), Stack(Role.FREED, (own("drop", "a.c", 7),)))
     text = shown(replace(USE_AFTER_FREE, stacks=stacks, location=Location("a.c", 7, "drop")))
     assert text.splitlines()[-2:] == [
-        "happened at    Objects/methodobject.c:553 in cfunction_call",
+        "happened at    methodobject.c:553 in cfunction_call",
         "freed at       a.c:7 in drop",
     ]
 

@@ -49,7 +49,8 @@ function drawCell(cell) {
 function drawPage() {
   const body = grid.tBodies[0];
   for (const [name, ...row] of matches.slice(body.rows.length, body.rows.length + PAGE)) {
-    body.append(element("tr", {}, element("td", {}, name), ...row.map((index) => drawCell(cells[index]))));
+    const heading = element("td", {}, element("div", {}, name));
+    body.append(element("tr", {}, heading, ...row.map((index) => drawCell(cells[index]))));
   }
   const [drawn, total] = [body.rows.length, matches.length].map((number) => number.toLocaleString("en"));
   shown.textContent = `Showing ${drawn} of ${total}`;
