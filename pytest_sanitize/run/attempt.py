@@ -62,7 +62,10 @@ class Attempt:
         """Make up the reports that a dead worker did not send."""
         phase = self.phase
         sections = list(self.reports[-1].sections) if self.reports else []
-        sections += [(f"Captured {stream} {phase}", text) for stream, text in output.items() if text]
+        for stream, text in output.items():
+            for finding in self.findings:
+                text = text.replace(finding.raw.strip(), "") if finding.raw.count("\n") > 5 else text  # A Go traceback.
+            sections += [(f"Captured {stream} {phase}", text)] if text.strip() else []
         duration, now = max(0.0, time.monotonic() - self.started - self.duration), time.time()
         if self.reports and self.reports[-1].when == "teardown":
             return

@@ -9,6 +9,7 @@ from typing import Any
 
 import pytest
 
+from pytest_sanitize.run import internals
 from pytest_sanitize.run.plan import Plan
 
 
@@ -52,8 +53,16 @@ def pack(config: pytest.Config) -> dict[str, Any]:
     if coverage := _coverage():
         coverage.stop()
         coverage.save()
-    return {}
+    junit = _junit(config)
+    return {"junit": junit.global_properties if junit else [], "syrupy": internals.finish_syrupy(config)}
 
 
 def unpack(config: pytest.Config, carried: dict[str, Any]) -> None:
     """In the controller."""
+    if junit := _junit(config):
+        junit.global_properties += [each for each in carried.get("junit", ()) if each not in junit.global_properties]
+    internals.merge_syrupy(config, carried.get("syrupy"))
+
+
+def _junit(config: pytest.Config) -> Any:
+    return next((each for each in config.pluginmanager.get_plugins() if type(each).__name__ == "LogXML"), None)

@@ -15,7 +15,7 @@ from typing import Any
 
 import pytest
 
-from pytest_sanitize.run import internals, startup, template
+from pytest_sanitize.run import internals, relay, startup, template
 from pytest_sanitize.run.crew import Birth, Crew
 from pytest_sanitize.run.home import Home
 from pytest_sanitize.run.leak_search import CANNOT_CHECK
@@ -87,6 +87,11 @@ class Controller:
             return True
 
         self._routes["pytest_runtest_protocol"] = submit
+        if crew.isolated and config.pluginmanager.has_plugin("syrupy"):
+            # Told here that a test passed, syrupy would take its snapshots for unused, and on request delete them.
+            self._routes[relay.REPORT] = lambda call, implementations, arguments: call(
+                [each for each in implementations if each.plugin_name != "syrupy"]
+            )
         try:
             try:
                 result = yield
@@ -95,8 +100,8 @@ class Controller:
                 raise
             scheduler.finish()
         finally:
-            self._routes.clear()
             scheduler.abandon()
+            self._routes.clear()
             self._remarks.notes += crew.notes
             self._remarks.threaded = len(scheduler.threaded)
             self._remarks.problems += [CANNOT_CHECK] if scheduler.leaks and not scheduler.leaks.works else []

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pytest_sanitize.model import Finding, Frame, Role
 from pytest_sanitize.run import records
+from pytest_sanitize.tools.valgrind import COMPLAINTS
 
 _NAME = re.compile(r"(sanitizer|valgrind|crash)\b[^.]*\.?(.*?)\.?(\d+)(?:\.xml)?")
 _COMMAND = re.compile(r"^\x1ecommand (.*)\n?", re.MULTILINE)
@@ -61,7 +62,9 @@ class Evidence:
         from pytest_sanitize.parse.log import startup_hint
 
         finding = records.death(status, stderr)
-        said, self.unparsed = self.unparsed, ""
+        complaints = self.logs / COMPLAINTS
+        said = self.unparsed + (complaints.read_text(errors="replace") if complaints.exists() else "")
+        self.unparsed = ""
         notes = filter(None, [startup_hint(f"{said}\n{stderr}") or said.strip()[-600:]])
         return replace(finding, notes=(*finding.notes, *notes))
 
@@ -117,7 +120,6 @@ class Evidence:
                 data = self._read(name, running, whole=match[1] == "crash")
                 if not running:
                     (self.logs / name).unlink(missing_ok=True)
-                    (self.logs / f".valgrind.{pid}.log").unlink(missing_ok=True)
                     self._offsets.pop(name, None)
                 if data:
                     yield _Addition(match[1], match[2], pid, data.decode(errors="surrogateescape"))

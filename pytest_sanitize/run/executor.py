@@ -7,7 +7,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -31,10 +31,30 @@ from pytest_sanitize.run.messages import (
 from pytest_sanitize.run.orphans import Orphans
 from pytest_sanitize.run.shim.calls import Shim
 
-# The session counts failures for -x, and the logging plugin needs to know the phase.
-_LOCAL_PLUGINS = ("session", "logging-plugin")
+# The session counts failures for -x, the logging plugin needs the phase, and syrupy which snapshots were used.
+_LOCAL_PLUGINS = ("session", "logging-plugin", "syrupy")
 # Reports are made while a test's mocks of `os` are still in place.
 _getpid, _listdir, _stat = os.getpid, os.listdir, os.stat
+_LOST_REPORT = Finding(
+    "process", "lost-report", "a sanitizer made a report, which could not be written", notes=("Is TMPDIR's disk full?",)
+)
+
+
+class LogWatch:
+    """Notices cheaply that some process wrote to the log directory."""
+
+    def __init__(self, logs: Path) -> None:
+        self._logs = str(logs)
+        self._seen: set[tuple[str, int]] = set()
+        self.grew()
+
+    def grew(self) -> bool:
+        sizes = set()
+        for name in _listdir(self._logs):
+            with suppress(FileNotFoundError):
+                sizes.add((name, _stat(f"{self._logs}/{name}").st_size))
+        fresh, self._seen = sizes - self._seen, sizes
+        return any(size for _, size in fresh)
 
 
 class Line(Protocol):
@@ -62,7 +82,7 @@ class Executor:
         self._session, self._config = session, session.config
         self._items = items
         self._line = line
-        self._logs = str(logs)
+        self._logs = LogWatch(logs)
         self._link = link.connected()
         plan = self._link.plan
         self._pid = os.getpid()
@@ -74,7 +94,7 @@ class Executor:
         self._orphans = Orphans(self._link.spared, inline)
         self._config.pluginmanager.register(self._orphans)
         self._restorers: dict[int, Callable[[], None]] = {}
-        self._seen_logs = self._log_sizes()
+        self._reports = self._reports_so_far()
         self._libraries = -1
         self._expected: int | None = None
         self._last: pytest.Item | None = None
@@ -95,6 +115,7 @@ class Executor:
         self._link.alone = job.alone
         threads = self._threads_started()
         try:
+            self._guard_exit(self._pid)
             self._prepare(job, item)
             following = (
                 None if job.next is None else internals.twin(item) if job.next == SAME_TEST else self._items[job.next]
@@ -109,6 +130,7 @@ class Executor:
                 return Interrupted(error.msg, error.returncode)
             return Interrupted(traceback="" if isinstance(error, KeyboardInterrupt) else traceback.format_exc())
         finally:
+            self._guard_exit(0)
             self._note_libraries()
         should_fail = str(self._session.shouldfail or "")
         return Finished(
@@ -125,7 +147,8 @@ class Executor:
 
     def check_leaks(self) -> LeaksChecked:
         checked = self._probe.check() if self._probe else LeaksChecked(works=True)
-        self._seen_logs = self._log_sizes()
+        self._logs.grew()
+        self._reports = self._reports_so_far()
         return checked
 
     def finish(self) -> Farewell:
@@ -168,26 +191,27 @@ class Executor:
         self._pause_for_evidence(report.when or "call", [])
 
     def _pause_for_evidence(self, when: str, findings: list[Finding]) -> None:
-        if findings or self._link.reported or not self._log_sizes() <= self._seen_logs:
+        logged = self._logs.grew()
+        before, self._reports = self._reports, self._reports_so_far()
+        if self._reports != before and not (logged := logged or self._logs.grew()):
+            findings = [*findings, _LOST_REPORT]
+        if findings or self._link.reported or logged:
             self._note_libraries()
             self._paused = True
             findings, self._link.reported[:] = findings + self._link.reported, []
-            self._seen_logs = self._log_sizes()
             self._line.pause(Paused(when, tuple(findings)))
 
-    def _log_sizes(self) -> set[tuple[str, int]]:
-        sizes = set()
-        for name in _listdir(self._logs):
-            try:
-                sizes.add((name, _stat(f"{self._logs}/{name}").st_size))
-            except FileNotFoundError:
-                continue
-        return sizes
+    def _reports_so_far(self) -> int:
+        return self._shim.reports() if self._shim else 0
 
     def _end_stray_fork(self) -> None:
         """A test that forks and returns twice must not run the rest of the suite twice."""
         if _getpid() != self._pid:
             os._exit(0)
+
+    def _guard_exit(self, pid: int) -> None:
+        if self._shim:
+            self._shim.guard_exit(pid)
 
     def _threads_started(self) -> int:
         return self._shim.threads_started() if self._shim and self._counts_threads else 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 import subprocess
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -98,7 +99,8 @@ def disown_finalizers() -> None:
 def interpreter_flags() -> list[str]:
     """The standard library's own way to pass `-X`, `-W` and the like to a child."""
     flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    return flags
+    # PYTHONDONTWRITEBYTECODE is inherited anyway, and under Valgrind it is replaced.
+    return [flag for flag in flags if flag != "-B" or not os.environ.get("PYTHONDONTWRITEBYTECODE")]
 
 
 def is_abandoned(process: subprocess.Popen[Any]) -> bool:
@@ -119,3 +121,22 @@ def helper_processes(modules: Mapping[str, Any]) -> set[int]:
     for thread in list(getattr(modules.get("concurrent.futures.process"), "_threads_wakeups", ())):
         pids.update(getattr(thread, "processes", None) or ())
     return {pid for pid in pids if pid}
+
+
+def finish_syrupy(config: pytest.Config) -> object:
+    """Write a worker's snapshots, and take the account of them that syrupy would give to xdist's controller."""
+    syrupy = getattr(config, "_syrupy", None)
+    if syrupy is None:
+        return None
+    if not hasattr(syrupy, "add_worker_report"):
+        return syrupy.flush_snapshot_write_queue()
+    os.environ.setdefault("PYTEST_XDIST_WORKER", "sanitize")
+    output: dict[str, object] = {}
+    vars(config)["workeroutput"] = output
+    syrupy.finish()
+    return output.get("syrupy_report")
+
+
+def merge_syrupy(config: pytest.Config, account: object) -> None:
+    if account:
+        vars(config)["_syrupy"].add_worker_report(account)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_sanitize.model import Finding, Frame, Role, Stack, Tool
+from pytest_sanitize.model import Finding, Role, Stack, Tool
 from pytest_sanitize.run.messages import Leak
 from pytest_sanitize.run.plan import Plan
 from pytest_sanitize.run.triage import LEAK, Triage
@@ -44,7 +44,7 @@ class LeakBlame:
     def of_lsan(self, leaks: Sequence[Leak], item: pytest.Item) -> list[Finding]:
         by_defect: dict[str, list[tuple[Leak, Finding]]] = defaultdict(list)
         for leak in leaks:
-            finding = _finding(leak, item)
+            finding = Finding(Tool.LSAN.value, LEAK, "", (Stack(Role.ERROR, leak.frames),))
             own = any(map(self._triage.owns, leak.frames))
             if own or (leak.type_name and leak.project_ran and not _made_by_other_library(leak)):
                 resolved = self._triage.resolver.resolve(finding, item.nodeid)
@@ -76,13 +76,6 @@ class LeakBlame:
         """LSan's own stacks stop in libpython, so it cannot match a suppression against the project's frames."""
         names = [name for frame in finding.stacks[0].frames for name in (frame.function, frame.file, frame.module)]
         return any(pattern.search(name) for pattern in self._suppressions for name in names if name)
-
-
-def _finding(leak: Leak, item: pytest.Item) -> Finding:
-    frames = tuple(frame for frame in leak.frames if "libpytest_sanitize" not in (frame.module or ""))
-    line = item.location[1]
-    test = Frame(getattr(item, "originalname", item.name), str(item.path), None if line is None else line + 1)
-    return Finding(Tool.LSAN.value, LEAK, "", (Stack(Role.ERROR, frames), Stack(Role.PYTHON, (test,))))
 
 
 def _made_by_other_library(leak: Leak) -> bool:

@@ -21,6 +21,7 @@ from pytest_sanitize.run.recipe import FREE_THREADED
 from pytest_sanitize.run.shim import build_shim
 from pytest_sanitize.settings import Settings
 from pytest_sanitize.stats import code
+from pytest_sanitize.textfile import read_text
 from pytest_sanitize.tools.environment import for_python
 
 
@@ -85,7 +86,9 @@ def make_plan(config: pytest.Config, settings: Settings, directory: Path, progre
         for each in products
         if each.root and not each.dependency and not each.root.is_relative_to(config.rootpath)
     ]
-    digest = code.code_digest(config.rootpath, [product.digest for product in products], roots)
+    digest = code.code_digest(
+        config.rootpath, [*(product.digest for product in products), _sensitivity(settings)], roots
+    )
     run = replace(
         describe(settings, instrumented), code=digest, commit=code.commit(config.rootpath), notes=tuple(notes)
     )
@@ -103,3 +106,9 @@ def make_plan(config: pytest.Config, settings: Settings, directory: Path, progre
         invocation_dir=invocation.dir,
         coverage=carry.describe_coverage(),
     )
+
+
+def _sensitivity(settings: Settings) -> str:
+    """Runs that would not report the same defects must not pool into one rate."""
+    suppressions = [(tool, read_text(path)) for tool, path in settings.suppressions]
+    return repr((settings.ignore, settings.leaks, settings.orphans_fail, settings.timeout, suppressions))

@@ -95,8 +95,8 @@ class Publisher:
         assert trial.shown is not None
         reports = trial.shown.reports
         if failing := next((finding for finding in findings if finding.fails), None):
-            # A test whose set-up survived a finding has gone on to its call, which must not count as a pass.
-            report = _report_of(reports, "teardown" if failing.when == "teardown" else "call")
+            # Whatever the phase, the call must not count as a pass.
+            report = _report_of(reports, "call")
             if report.failed:
                 report.sections.insert(0, ("The test also failed", report.longreprtext))
             report.outcome, report.longrepr = "failed", f"{failing.kind}: {failing.message}"

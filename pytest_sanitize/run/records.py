@@ -34,10 +34,11 @@ def signal_name(number: int) -> str:
 
 
 def frames(text: str) -> tuple[Frame, ...]:
-    """The shim's stack, without the signal handlers that it was taken in."""
+    """The shim's stack, without the signal handlers and hooks that it was taken in."""
     lines = text.rpartition("interrupted\n")[2].splitlines()
     matches = (re.fullmatch(r"([0-9a-f]+) (.*)", line) for line in lines)
-    return tuple(Frame(module=match[2] or None, offset=int(match[1], 16)) for match in matches if match)
+    found = (Frame(module=match[2] or None, offset=int(match[1], 16)) for match in matches if match)
+    return tuple(frame for frame in found if not (frame.module or "").endswith("/libpytest_sanitize.so"))
 
 
 def _sections(text: str) -> list[tuple[str, str]]:
@@ -65,10 +66,11 @@ def crash(text: str, stderr: str = "") -> Crash | None:
     if len(header) != 3:
         return None
     name, cause, number = signal_name(int(header[0])), header[1], int(header[2])
-    detail = {"fault": f" at address {number:#x}", "sent": f", sent by process {number}"}.get(cause, "")
     native = Stack(Role.ERROR, frames(sections.get("native", "")))
     python = tuple(python_stacks(sections.get("python", "")))
-    finding = Finding("process", _KINDS[name], f"{name}{detail}", (native, *python), f"{name}{detail}")
+    detail = {"fault": f" at address {number:#x}", "sent": f", sent by process {number}"}.get(cause, "")
+    message = f"the process exited with status {number}" if cause == "exit" else f"{name}{detail}"
+    finding = Finding("process", _KINDS.get(name, "unexpected-exit"), message, (native, *python), message)
     aborted = name == "SIGABRT" and cause != "sent"
     tails = (sections.get("message", ""), sections.get("stderr", ""), stderr)
     said = next(filter(None, (last_words(tail, aborted) for tail in tails)), None)

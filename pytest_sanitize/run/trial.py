@@ -34,7 +34,10 @@ class Trial:
     def add(self, attempt: Attempt) -> None:
         if self.shown is None or _weight(attempt) > _weight(self.shown):
             self.shown = attempt
-        for finding in {finding.fingerprint: finding for finding in reversed(attempt.findings)}.values():
+        distinct: dict[str, Finding] = {}
+        for finding in attempt.findings:
+            distinct.setdefault(finding.fingerprint, finding)
+        for finding in distinct.values():
             if finding.fingerprint in self.findings:
                 first = self.findings[finding.fingerprint]
                 self.findings[finding.fingerprint] = replace(first, count=first.count + 1)
@@ -48,7 +51,7 @@ class Trial:
             self.failures += 1
             self.fresh_failures += attempt.fresh
             way = _way(attempt)
-            key = way.fingerprint or way.description
+            key = way.description
             if key not in self.ways and len(self.ways) >= _KEPT:
                 key, way = "", FailureCount("in other ways", 0)
             way = self.ways.get(key, way)

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_sanitize.model import Finding, Role, Tool
+import pytest
+
+from pytest_sanitize.model import Finding, Frame, Role, Stack, Tool
 from pytest_sanitize.run import markers
 from pytest_sanitize.run.attempt import Attempt
 from pytest_sanitize.run.evidence import Evidence, is_fatal
@@ -38,6 +40,7 @@ class Witness:
 
     def add(self, attempt: Attempt, when: str, findings: Sequence[Finding]) -> None:
         if findings:
+            findings = [_with_python_stack(finding, attempt.item) for finding in findings]
             expectations = markers.expectations(attempt.item, self._tools)
             attempt.add(self.triage.judge(findings, attempt.item.nodeid, expectations), when)
 
@@ -50,6 +53,15 @@ class Witness:
     def _keep(self, findings: Iterable[Finding], when: str) -> None:
         for finding in findings:
             self.strays.setdefault(finding.fingerprint, replace(finding, when=when))
+
+
+def _with_python_stack(finding: Finding, item: pytest.Item) -> Finding:
+    """Where a tool cannot give one, the test's first line stands in."""
+    line = item.location[1]
+    if finding.stack(Role.PYTHON) or line is None or not isinstance(item, pytest.Function):
+        return finding
+    frame = Frame(item.originalname, str(item.path), line + 1)
+    return replace(finding, stacks=(*(finding.stacks or [Stack(Role.ERROR, ())]), Stack(Role.PYTHON, (frame,))))
 
 
 def _damages(finding: Finding) -> bool:

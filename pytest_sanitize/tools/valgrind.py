@@ -9,6 +9,7 @@ from pytest_sanitize.errors import SanitizeError
 from pytest_sanitize.settings import Leaks, ToolSettings
 
 LOG_PREFIX = "valgrind"
+COMPLAINTS = ".valgrind.log"  # What Valgrind says about itself, such as a bad suppression.
 TRACK_ORIGINS = "--track-origins=yes"
 
 
@@ -35,5 +36,6 @@ def command(logs: Path, settings: ToolSettings, suppressions: Path | None, pytho
         "--errors-for-leak-kinds=none",
         "--xml=yes",
         f"--xml-file={folder}/{LOG_PREFIX}.%p.xml",
-        f"--log-file={folder}/.{LOG_PREFIX}.%p.log",
+        # With %p here too, Valgrind 3.19 gives a fork no XML file of its own.
+        f"--log-file={folder}/{COMPLAINTS}",
     )

@@ -17,6 +17,14 @@ class Shim:
     def rearm_ubsan(self) -> int:
         return int(self._process.sanitize_rearm())
 
+    def reports(self) -> int:
+        """How many reports the sanitizers have made in this process."""
+        return int(self._process.sanitize_reports())
+
+    def guard_exit(self, pid: int) -> None:
+        """Record the stacks if that process exits. 0 ends the watch."""
+        self._process.sanitize_guard_exit(ctypes.c_long(pid))
+
     def libraries_loaded(self) -> int:
         return int(self._process.sanitize_libraries_loaded())
 

@@ -1,4 +1,4 @@
-/* Fatal signals: who sent them, the native and Python stacks, and the process's last words. */
+/* Fatal signals and untimely exits: the cause, the native and Python stacks, and the process's last words. */
 #include "shim.h"
 
 enum { SIGNAL_STACK_SIZE = 1 << 20, STDERR_TAIL = 1 << 16 };
@@ -17,12 +17,12 @@ static void put_stderr_tail(int fd) {
     if (length > 0) syscall(SYS_write, fd, text, length);
 }
 
-static void record(int signal, siginfo_t *info) {
+static void record(int signal, const char *cause, uintptr_t detail) {
     int fd = open_record("crash");
     put(fd, "\036signal\n");
     put_number(fd, signal, 10);
-    put(fd, info->si_code > 0 ? " fault " : info->si_pid == getpid() ? " self " : " sent ");
-    put_number(fd, info->si_code > 0 ? (uintptr_t)info->si_addr : (uintptr_t)info->si_pid, 10);
+    put(fd, cause);
+    put_number(fd, detail, 10);
     put(fd, "\n\036command\n");
     read_command(text, 400);
     put(fd, text);
@@ -49,11 +49,33 @@ static void on_fatal_signal(int signal, siginfo_t *info, void *context) {
         return;
     }
     long self = syscall(SYS_gettid), earlier = __sync_val_compare_and_swap(&first_thread, 0, self);
-    if (!earlier) record(signal, info);
+    if (!earlier && info->si_code > 0) record(signal, " fault ", (uintptr_t)info->si_addr);
+    else if (!earlier) record(signal, info->si_pid == getpid() ? " self " : " sent ", info->si_pid);
     else if (earlier != self) sleep(10); /* The first thread ends the process. */
     struct sigaction fatal = {.sa_handler = SIG_DFL};
     sigaction(signal, &fatal, NULL);
     syscall(SYS_tgkill, getpid(), self, signal);
+}
+
+/* While a test runs, its own process has no business exiting. */
+static long guarded;
+static void (*next_exit)(int), (*next_quick_exit)(int);
+
+EXPORT void sanitize_guard_exit(long pid) { guarded = pid; }
+
+static void leave(int status, void (*next)(int)) {
+    if (guarded && __sync_bool_compare_and_swap(&guarded, syscall(SYS_getpid), 0)) record(0, " exit ", status & 255);
+    next(status);
+}
+
+EXPORT void exit(int status) {
+    leave(status, next_exit ?: dlsym(RTLD_NEXT, "exit"));
+    __builtin_unreachable();
+}
+
+EXPORT void _exit(int status) {
+    leave(status, next_quick_exit ?: dlsym(RTLD_NEXT, "_exit"));
+    __builtin_unreachable();
 }
 
 /* faulthandler installs a signal stack of 16 KB, which ASan's handler overflows without a report. */
@@ -66,6 +88,7 @@ EXPORT int sigaltstack(const stack_t *wanted, stack_t *old) {
 
 void start_crash(void) {
     asan_reports_faults = dlsym(RTLD_DEFAULT, "__asan_init") != NULL;
+    next_exit = dlsym(RTLD_NEXT, "exit"), next_quick_exit = dlsym(RTLD_NEXT, "_exit"); /* Not after a vfork. */
     __abort_msg = LOOK_UP(__abort_msg);
     signal_stack = mmap(NULL, SIGNAL_STACK_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (signal_stack == MAP_FAILED) signal_stack = NULL;

@@ -4,7 +4,7 @@
 typedef void print_line(const char *);
 
 static print_line *fatal_printer;
-static int summary_hook_ran;
+static int reports;
 
 static void print_context(print_line *print) {
     static char text[1 << 15];
@@ -34,14 +34,16 @@ EXPORT void __sanitizer_report_error_summary(const char *summary) {
     int from_ubsan = summary[0] && summary[9] == 'U'; /* SUMMARY: UndefinedBehaviorSanitizer */
     print_line *print = from_ubsan && gcc_ubsan_printer ? gcc_ubsan_printer : first_printer;
     if (!print) return;
-    summary_hook_ran = 1;
+    reports++;
     print(summary);
     print_context(print);
 }
 
+EXPORT int sanitize_reports(void) { return reports; }
+
 /* A runtime that is linked into the interpreter keeps its own hook, but still calls this before it dies. */
 static void on_death(void) {
-    if (!summary_hook_ran && fatal_printer) print_context(fatal_printer);
+    if (!reports && fatal_printer) print_context(fatal_printer);
 }
 
 /* UBSan reports a place once: it overwrites the column in the place's static description with all ones. */

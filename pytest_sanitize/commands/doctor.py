@@ -1,0 +1,117 @@
+"""`pytest-sanitize doctor`: each tool must catch a planted bug, at its line, the way that a user's run would."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from pytest_sanitize.errors import SanitizeError
+from pytest_sanitize.model import Tool
+from pytest_sanitize.settings import parse_tools
+
+_SPECIMEN = Path(__file__).with_name("specimen")
+_PROJECT = """\
+[build-system]
+requires = []
+build-backend = "back_end"
+backend-path = ["."]
+[project]
+name = "specimen"
+version = "1"
+[tool.pytest.ini_options]
+"""
+_TEST = """\
+import ctypes, os, specimen
+
+def test_planted():
+    library = ctypes.CDLL(os.path.join(os.path.dirname(specimen.__file__), "libspecimen.so"))
+    getattr(library, "plant_" + os.environ["PYTEST_SANITIZE"])(1)
+"""
+_LIMIT = 600
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--sanitize", metavar="TOOL[,TOOL]", help="check only these, and exit 1 if one does not work")
+
+
+def run(options: argparse.Namespace) -> int:
+    named = options.sanitize is not None
+    tools = [tool for name in options.sanitize.split(",") for tool in parse_tools(name)] if named else list(Tool)
+    working = []
+    with tempfile.TemporaryDirectory(prefix="pytest-sanitize-doctor-") as directory:
+        project = Path(directory, "specimen")
+        project.mkdir()
+        for name in ("specimen.c", "back_end.py"):
+            shutil.copy(_SPECIMEN / name, project)
+        (project / "pyproject.toml").write_text(_PROJECT)
+        (project / "test_specimen.py").write_text(_TEST)
+        for tool in dict.fromkeys(tools):
+            try:
+                print(f"{tool:<9} works: {_prove(tool, project)}", flush=True)
+                working.append(tool)
+            except SanitizeError as error:
+                print(f"{tool:<9} DOES NOT WORK: {error}".replace("\n", f"\n{'':8}"), flush=True)
+    return int(named and set(working) != set(tools))
+
+
+def _prove(tool: Tool, project: Path) -> str:
+    from pytest_sanitize.parse.log import startup_hint
+    from pytest_sanitize.report.json_file import load
+
+    if sys.platform != "linux":
+        raise SanitizeError(f"it needs Linux, and this is {sys.platform}", "use a Linux container or CI job")
+    path = project.parent / f"{tool}.json"
+    env = {**os.environ, "XDG_CACHE_HOME": str(project.parent / "cache"), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    env |= {"PYTEST_ADDOPTS": "", "GITHUB_ACTIONS": ""}
+    try:
+        done = subprocess.run(
+            _command(tool, project, path),
+            cwd=project,
+            env=env,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_LIMIT,
+        )
+    except subprocess.TimeoutExpired:
+        raise SanitizeError(f"the check did not end in {_LIMIT} s", "run it under `setarch -R`") from None
+    source = (project / "specimen.c").read_text().splitlines()
+    (line,) = (number for number, text in enumerate(source, 1) if tool in text.partition(" /* ")[2].split())
+    report = load(path) if path.exists() else None
+    for finding in report.findings if report else ():
+        if report and finding.location and finding.location.line == line:
+            return f"caught a planted {finding.kind} at its line ({report.runs[0].name})"
+    problems = [problem for each in (report.runs if report else ()) for problem in each.problems]
+    output = done.stdout + done.stderr
+    said = startup_hint(output) or next(iter(problems), None) or output[output.rfind("ERROR: ") :].strip()
+    cause, _, remedy = said.partition("remedy: ")
+    if remedy:
+        raise SanitizeError(cause.strip(), remedy.strip())
+    raise SanitizeError(
+        f"the planted bug was not reported at its line:\n{output[-1500:]}",
+        f"check that {tool.upper()}_OPTIONS does not switch it off, or try another compiler with CC",
+    )
+
+
+def _command(tool: Tool, project: Path, report: Path) -> list[str]:
+    if tool is not Tool.MSAN:
+        options = [f"--sanitize={tool}", "--sanitize-reruns=0", "--sanitize-build-isolation=off"]
+        return [sys.executable, "-m", "pytest", "-p", "pytest_sanitize.plugin", *options, f"--sanitize-report={report}"]
+    from pytest_sanitize.instrument.flags import compile_flags, link_flags
+    from pytest_sanitize.instrument.toolchain import find_toolchain
+
+    toolchain, program = find_toolchain([tool]), str(project.parent / "executable")
+    flags = [*compile_flags(toolchain, [tool]), *link_flags(toolchain, [tool], executable=True)]
+    built = subprocess.run(
+        [*toolchain.cc, *flags, "specimen.c", "-o", program], cwd=project, capture_output=True, text=True
+    )
+    if built.returncode:
+        raise SanitizeError(
+            f"clang cannot build with MemorySanitizer:\n{built.stderr[-800:]}", "install libclang-rt-dev"
+        )
+    return [sys.executable, "-m", "pytest_sanitize", "run", "--sanitize=msan", f"--report={report}", "--", program]

@@ -1,0 +1,1 @@
+"""The small project in which `doctor` plants its bugs."""

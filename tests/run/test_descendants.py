@@ -1,0 +1,88 @@
+"""Failures in child processes, and processes that outlive their test."""
+
+import psutil
+import pytest
+
+from support.suites import line_of
+
+CHILDREN = """
+import multiprocessing
+def child(code, *flags, **options):
+    return subprocess.run([sys.executable, *flags, "-c", "from pkg import _fast as bugs; import os; " + code], **options)
+
+def test_subprocess(): child("bugs.segv()")
+def test_isolated(): child("bugs.segv()", "-I", env={})
+def test_through_shell(): os.system(f"'{sys.prefix}/bin/python' -c 'from pkg import _fast; _fast.fail_assert()'")
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_multiprocessing(method):
+    process = multiprocessing.get_context(method).Process(target=bugs.segv)
+    process.start()
+    process.join()
+
+def test_exit_status(): assert child("exit(3)").returncode == 3
+def test_deliberate_abort(): assert child("os.abort()").returncode == -signal.SIGABRT
+def test_sigpipe(): os.system("yes | head -1")
+
+def test_sent_signal():
+    with subprocess.Popen([sys.executable, "-uc", "print(); input()"], stdin=-1, stdout=-1) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGSEGV)
+        assert process.wait() == -signal.SIGSEGV
+"""
+ORPHANS = '''
+import concurrent.futures, multiprocessing
+SERVER = """
+import os, signal, socket, time
+if os.fork(): os._exit(0)
+os.setsid()
+for number in (signal.SIGHUP, signal.SIGTERM): signal.signal(number, signal.SIG_IGN)
+server = socket.create_server(("127.0.0.1", 0))
+print(os.getpid(), server.getsockname()[1], flush=True)
+time.sleep(600)
+"""
+kept = []
+
+def test_daemon():
+    with subprocess.Popen([sys.executable, "-c", SERVER], stdout=-1) as parent, open("daemon", "wb") as file:
+        file.write(parent.stdout.readline())
+
+@pytest.fixture(scope="module")
+def servers():
+    started = [subprocess.Popen(["sleep", "600"])]
+    yield started
+    for process in started:
+        process.kill()
+        process.wait()
+
+def test_fixture_server(servers): servers.append(subprocess.Popen(["sleep", "601"]))
+def test_servers_live_on(servers): assert [process.poll() for process in servers] == [None, None]
+
+def test_executor():
+    kept.append(concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+    assert kept[0].submit(abs, -1).result() == 1
+
+def test_executor_lives_on(): assert kept[0].submit(abs, -2).result() == 2
+'''
+
+
+@pytest.mark.parametrize("tool", ["none", "asan"])
+def test_a_crash_in_a_child_fails_the_test_that_ignored_it(suite, tool):
+    result = suite.write(CHILDREN).run(tool)
+    crashes = ["test_subprocess", "test_isolated", "test_multiprocessing[fork]", "test_multiprocessing[spawn]"]
+    assert result.not_passed == dict.fromkeys([*crashes, "test_through_shell"], "failed"), result
+    for test in crashes:
+        assert result.places(test) == [("segv", line_of("segv"))]
+    assert result.places("test_through_shell") == [("assertion-failed", line_of("fail_assert"))]
+    assert "bugs.segv()" in result.findings("test_subprocess")[0]["process"]
+
+
+@pytest.mark.parametrize(("policy", "status"), [("warn", 0), ("fail", 1)])
+def test_an_orphan_is_named_and_ended_and_other_processes_are_innocent(suite, policy, status):
+    result = suite.write(ORPHANS).run("none", f"--sanitize-orphans={policy}")
+    pid, port = (suite.root / "daemon").read_text().split()
+    (finding,) = result.findings()
+    assert (finding["kind"], finding["tests"]) == ("leaked-process", ["test_it.py::test_daemon"]), result
+    assert f"port {port}" in finding["message"]
+    assert (result.status, len(result.not_passed)) == (status, status), result
+    assert not psutil.pid_exists(int(pid))

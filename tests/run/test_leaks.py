@@ -1,0 +1,80 @@
+import pytest
+
+from support.projects import compiler
+from support.suites import line_of
+
+SUITE = """
+import ctypes, functools
+def test_block(): bugs.leak_block()
+def test_string():
+    for _ in range(10): bugs.leak_string()
+def test_list(): bugs.leak_list()
+def test_dict(): bugs.leak_dict()
+def test_argument(): bugs.leak_argument(bytes(200))
+
+def test_crash(): bugs.segv()
+def test_block_again(): bugs.leak_block()
+
+def test_cache(): bugs.grow_cache(object())
+def test_one_time_setup(): bugs.leak_once()
+def test_import(): import decimal, sqlite3, xml.dom.minidom
+def test_other_library(): bugs.fine(); ctypes.CDLL(None).malloc(64)
+def test_other_code_keeps_a_reference(): ctypes.pythonapi.Py_IncRef(ctypes.py_object(bytes(300)))
+def test_cycle(): cycle = []; cycle.append(cycle)
+
+@pytest.fixture(scope="module")
+def wide(): bugs.leak_block(); yield; bugs.leak_block()
+def test_wide_fixture(wide): pass
+"""
+GUILTY = ["test_block", "test_string", "test_list", "test_dict", "test_argument", "test_crash", "test_block_again"]
+
+
+@pytest.fixture(scope="module", params=[("lsan", "gcc"), ("asan,lsan", "clang")], ids=str)
+def result(request, new_suite):
+    tools, family = request.param
+    return new_suite().write(SUITE).run(tools, "--sanitize-show-left-out", CC=compiler(family))
+
+
+def test_only_the_tests_that_leak_fail_even_if_their_worker_crashed_later(result):
+    assert result.not_passed == dict.fromkeys(GUILTY, "failed"), result
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("block", "48 bytes in 1 block"),
+        ("string", "in 10 blocks (Python str)"),
+        ("list", "Python list"),
+        ("dict", "Python dict"),
+    ],
+)
+def test_a_leak_has_its_amount_type_and_line(result, name, words):
+    assert result.places(f"test_{name}") == [("memory-leak", line_of(f"leak_{name}"))]
+    assert words in result.findings(f"test_{name}")[0]["message"]
+
+
+def test_a_surplus_reference_has_its_type_and_a_caveat(result):
+    (finding,) = result.findings("test_argument")
+    assert ("Python bytes" in finding["message"], "less certain" in finding["notes"][0]) == (True, True)
+
+
+def test_what_was_left_out_can_be_seen(result):
+    assert "left out: test_it.py::test_other_library" in result.output
+
+
+def test_a_leak_gets_a_verdict_and_can_be_switched_off_or_suppressed(suite):
+    suite.write("def test_block(): bugs.leak_block()")
+    test = suite.run("lsan", "--sanitize-reruns=2").test("test_block")
+    assert (test["verdict"], test["runs"]) == ("broken", 3)
+    assert suite.run("lsan", "--sanitize-leaks=off").status == 0
+    assert (
+        suite.write("leak:leak_block", "leaks.supp").run("lsan", "--sanitize-suppressions=lsan:leaks.supp").status == 0
+    )
+
+
+def test_under_a_debugger_the_run_does_not_pass(suite):
+    suite.write("def test_one(): bugs.fine()")
+    wrap = '--sanitize-wrap=["gdb", "-q", "-batch", "-return-child-result", "-ex", "run", "--args"]'
+    result = suite.run("lsan", wrap)
+    assert result.status == 4, result
+    assert "ptrace" in result.output

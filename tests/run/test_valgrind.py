@@ -1,0 +1,63 @@
+import pytest
+
+from support.suites import line_of, lines
+
+SUITE = """
+def test_clean(): assert int("0") + len([0] * 0) == 0
+def test_overflow(): bugs.overflow()
+def test_same_again(): bugs.overflow()
+
+@pytest.fixture
+def bad_teardown():
+    yield
+    bugs.use_after_free()
+def test_teardown(bad_teardown): pass
+
+class TestCase(unittest.TestCase):
+    def test_unittest(self): bugs.double_free()
+
+def test_uninitialised(): bugs.uninitialised()
+def test_segv(): bugs.segv()
+def test_assertion(): assert 0
+
+@pytest.mark.valgrind_known_error(reason="known")
+def test_known_error(): bugs.overflow()
+
+def test_shell(): assert os.system("true") == 0
+def test_one_time_setup(): bugs.leak_once()
+def test_leak():
+    for _ in range(5): bugs.leak_list()
+@pytest.mark.valgrind_known_leak
+def test_known_leak():
+    for _ in range(5): bugs.leak_block()
+"""
+
+
+@pytest.fixture(scope="module")
+def result(new_suite):
+    return new_suite().write(SUITE).run("valgrind", "--sanitize-valgrind-option=--freelist-vol=30000000")
+
+
+def test_each_error_lands_on_the_test_that_made_it(result):
+    failed = ["overflow", "same_again", "unittest", "uninitialised", "segv", "assertion", "leak"]
+    others = {"test_teardown": "failed", "test_known_error": "xfailed", "test_known_leak": "xfailed"}
+    assert result.not_passed == {f"test_{name}": "failed" for name in failed} | others, result
+
+
+@pytest.mark.parametrize(
+    ("test", "kind", "line"),
+    [
+        ("test_same_again", "invalid-write", "overflow"),
+        ("test_teardown", "invalid-read", "use_after_free"),
+        ("test_unittest", "invalid-free", "double_free"),
+        ("test_uninitialised", "uninitialised-value", "uninitialised"),
+        ("test_segv", "invalid-write", "segv"),
+        ("test_leak", "memory-leak", "leak_list"),
+    ],
+)
+def test_an_error_has_its_line(result, test, kind, line):
+    assert result.places(test) == [(kind, line_of(line))]
+
+
+def test_an_uninitialised_value_has_its_origin(result):
+    assert line_of("origin") in lines(result.findings("test_uninitialised")[0], "origin")

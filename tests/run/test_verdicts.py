@@ -1,0 +1,156 @@
+"""Reruns, order dependence, repeats and the history."""
+
+import signal
+import time
+
+import pytest
+
+COUNTED = """
+def count(name):
+    with open(name, "a+") as file:
+        file.write("x")
+        return file.tell()
+"""
+VERDICTS = """
+def test_broken(): bugs.overflow()
+def test_flaky():
+    if count("flaky") % 3 == 1: bugs.use_after_free()
+def test_two_ways():
+    bugs.segv() if count("ways") % 2 else bugs.fail_assert()
+def test_assertion(): assert 0
+def test_innocent_first(): pass
+def test_culprit(): bugs.poison()
+@pytest.mark.parametrize("number", range(5))
+def test_innocent(number): pass
+def test_victim(): bugs.touch()
+def test_bystander(): pass
+def test_once():
+    if count("once") == 1: bugs.double_free()
+"""
+
+
+@pytest.fixture(scope="module")
+def result(new_suite):
+    return new_suite().write(COUNTED + VERDICTS).run("asan", "--sanitize-reruns=auto", "-v")
+
+
+def counts(test):
+    return test["verdict"], test["failures"], test["runs"]
+
+
+def test_verdicts_come_from_nine_reruns(result):
+    assert counts(result.test("test_broken")) == ("broken", 10, 10)
+    assert counts(result.test("test_flaky")) == ("flaky", 4, 10)
+    assert counts(result.test("test_assertion")) == ("failed", 1, 1)
+    assert "test_flaky FAILED (flaky, 4 of 10)" in result.output
+    assert result.totals == "6 failed, 8 passed"
+
+
+def test_the_first_failure_is_left_out_of_the_interval(result):
+    assert result.test("test_flaky")["interval"] == pytest.approx([0.0749, 0.7007], abs=1e-4)  # 3 of 9
+
+
+def test_different_failures_are_counted_apart(result):
+    assert sorted((each["kind"], each["count"]) for each in result.findings("test_two_ways")) == [
+        ("assertion-failed", 5),
+        ("segv", 5),
+    ]
+
+
+def test_the_test_that_did_the_damage_is_named(result):
+    victim = result.test("test_victim")
+    assert (victim["verdict"], victim["after"]) == ("order-dependent", ["test_it.py::test_culprit"])
+    assert "test_it.py::test_culprit test_it.py::test_victim" in result.output
+
+
+def test_a_failure_that_does_not_recur_blames_no_other_test(result):
+    assert (*counts(result.test("test_once")), result.test("test_once")["after"]) == ("flaky", 1, 10, [])
+
+
+def test_one_defect_in_many_tests_is_rerun_in_few(suite):
+    suite.write("@pytest.mark.parametrize('number', range(1, 41))\ndef test_add(number): bugs.add(number)")
+    result = suite.run("ubsan", "--sanitize-reruns=auto")
+    assert result.totals == "40 failed"
+    assert 1 <= sum(test["runs"] > 1 for test in result.report["tests"]) <= 10
+
+
+def test_flaky_can_pass_but_broken_cannot(suite):
+    suite.write(COUNTED + VERDICTS)
+    result = suite.run("asan", "--sanitize-reruns=2", "--sanitize-flaky=pass", "-k", "flaky")
+    assert (result.status, result.test("test_flaky")["verdict"], len(result.findings())) == (0, "flaky", 1)
+    assert suite.run("asan", "--sanitize-reruns=2", "--sanitize-flaky=pass", "-k", "broken").status == 1
+
+
+def test_repeats_are_whole_runs_that_share_wider_fixtures(suite):
+    suite.write(
+        COUNTED
+        + '''
+@pytest.fixture(scope="module")
+def wide(): count("wide")
+@pytest.fixture
+def narrow(): return []
+class TestClass:
+    def test_fresh(self, wide, narrow):
+        assert not narrow and not vars(self)
+        narrow.append(1)
+        self.used = count("class")
+class TestCase(unittest.TestCase):
+    def test_case(self):
+        assert not hasattr(self, "used")
+        self.used = True
+def documented():
+    """
+    >>> bugs.fine()
+    """
+@pytest.mark.sanitize_repeat(6)
+def test_sometimes():
+    if count("sometimes") % 2: bugs.overflow()
+'''
+    )
+    result = suite.run("asan", "--sanitize-repeat=20", "--doctest-modules")
+    assert result.totals == "1 failed, 3 passed", result
+    assert counts(result.test("test_case")) == ("passed", 0, 20)
+    assert counts(result.test("test_sometimes")) == ("flaky", 3, 6)
+    assert ((suite.root / "wide").read_text(), (suite.root / "class").read_text()) == ("x", "x" * 20)
+
+
+def test_exitfirst_ends_a_soak(suite):
+    suite.write(COUNTED + "def test_one(): pass\ndef test_late():\n    if count('n') == 30: bugs.overflow()")
+    result = suite.run("asan", "--sanitize-repeat=8h", "-x")
+    assert (result.status, counts(result.test("test_late")), result.test("test_one")["runs"]) == (
+        1,
+        ("flaky", 1, 30),
+        30,
+    )
+
+
+def test_a_soak_ends_in_time_and_an_interrupt_gives_the_statistics_so_far(suite):
+    suite.write(COUNTED + "def test_one(): count('n')")
+    result = suite.run("asan", "--sanitize-repeat=1s")
+    assert (result.status, result.test("test_one")["runs"]) == (0, (suite.root / "n").stat().st_size)
+    (suite.root / "n").write_text("")
+    process = suite.start("asan", "--sanitize-repeat=8h")
+    while (suite.root / "n").stat().st_size < 20 and process.poll() is None:
+        time.sleep(0.05)
+    process.send_signal(signal.SIGINT)
+    result = suite.finish(process)
+    assert (result.status, result.report["runs"][0]["complete"]) == (2, False)
+    assert result.test("test_one")["runs"] >= 19
+
+
+def test_the_history_marks_a_flaky_test_and_says_when_it_is_fixed(suite):
+    suite.write(COUNTED + "def test_good(): pass\ndef test_it():\n    if count('n') % 2: bugs.overflow()")
+    suite.run("asan", "--sanitize-repeat=20")
+    assert suite.run("asan", "-m", "not sanitize_flaky").outcomes == {"test_good": "passed"}
+    suite.write("def test_good(): pass\ndef test_it(): pass")
+    assert "failed 10 of 20 before" in suite.run("asan").output
+    result = suite.run("asan", "--sanitize-repeat=auto")
+    assert result.test("test_it")["runs"] > result.test("test_good")["runs"] == 1
+    assert suite.run("asan", "-m", "not sanitize_flaky").totals == "2 passed"
+
+
+def test_a_damaged_history_is_named_and_left_alone(suite):
+    (suite.root / "past.db").write_text("not a database, and long enough to tell" * 5)
+    result = suite.write("def test_one(): pass").run("asan", "--sanitize-history=past.db")
+    assert (result.status, "past.db" in result.output) == (0, True)
+    assert (suite.root / "past.db").read_text().startswith("not a database")
