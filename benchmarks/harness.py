@@ -9,7 +9,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -66,7 +66,7 @@ class Bench:
         return root / "bin"
 
     def run(self, command: Command, sample: list[int] | None = None) -> float:
-        """Wall time. `sample` receives the peak memory of the process and of its direct children."""
+        """Wall time. `sample` receives readings of the controller's peak memory."""
         variables = {**os.environ, "XDG_CACHE_HOME": str(self.directory / "cache"), **command.variables}
         variables.pop("PYTHONDONTWRITEBYTECODE", None)
         log = self.directory / "last.log"
@@ -102,9 +102,11 @@ class Unmeasured(Exception):
     """A command did not do the work that it was to be timed on."""
 
 
-def _peaks(pid: int) -> list[int]:
-    peaks = []
+def _peaks(pid: int) -> Iterator[int]:
+    """In kB, of the outermost processes that have ASan's runtime: the controller, or the pytest of the recipe."""
     with suppress(psutil.Error, OSError):
-        for each in (pid, *(child.pid for child in psutil.Process(pid).children())):
-            peaks += map(int, re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{each}/status").read_text()))
-    return peaks
+        if "libasan" in Path(f"/proc/{pid}/maps").read_text():
+            yield from map(int, re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()))
+        else:
+            for child in psutil.Process(pid).children():
+                yield from _peaks(child.pid)
