@@ -108,7 +108,8 @@ def _is_aside(finding: Finding, stack: Stack) -> bool:
     """A hang needs every thread. Otherwise a thread matters only where it ran the project's code."""
     if stack.role not in (Role.THREAD, Role.PYTHON) or finding.kind == "timeout":
         return False
-    if stack.label.startswith("as if") or (stack.label.startswith("mutex") and finding.kind == "data-race"):
+    about_locks = "lock" in finding.kind or "mutex" in finding.kind
+    if stack.label.startswith("as if") or (stack.label.startswith("mutex") and not about_locks):
         return True
     return finding.location is not None and not any(frame.own for frame in stack.frames)
 
