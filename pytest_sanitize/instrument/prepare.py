@@ -16,7 +16,7 @@ from pytest_sanitize.instrument.interpreter import inspect_interpreter
 from pytest_sanitize.instrument.packages import build_package
 from pytest_sanitize.instrument.preload import choose_runtimes
 from pytest_sanitize.instrument.process import Progress
-from pytest_sanitize.instrument.products import BuildMode, BuildRequest, Instrumented, Product, Toolchain
+from pytest_sanitize.instrument.products import BinaryKind, BuildMode, BuildRequest, Instrumented, Product, Toolchain
 from pytest_sanitize.instrument.sdists import resolve_source
 from pytest_sanitize.instrument.sources import list_sources
 from pytest_sanitize.instrument.toolchain import find_toolchain, installed_toolchain
@@ -37,8 +37,22 @@ def prepare(request: BuildRequest, progress: Progress) -> Instrumented:
     found = [binary for product in products for binary in product.binaries]
     interpreter = preparation.interpreter
     toolchain, preload = choose_runtimes(found, request.tools, preparation.any_toolchain(), interpreter)
+    if _python_only_starts_them(products, request):
+        preload = ()  # pytest itself runs more than twice as slowly on ASan's allocator.
     cache.evict_daily()
     return Instrumented(products, toolchain, preload, interpreter.runtimes, tuple(_notes(products, request.tools)))
+
+
+def _python_only_starts_them(products: Sequence[Product], request: BuildRequest) -> bool:
+    """Whether no instrumented code can end up in Python's process. A library could, through ctypes."""
+    kinds = {binary.kind for product in products for binary in product.binaries}
+    only_native = bool(products) and all(product.native for product in products)
+    if not only_native or not set(request.tools) <= {Tool.ASAN, Tool.UBSAN} or BinaryKind.MODULE in kinds:
+        return False
+    places = {request.rootdir, *(request.invocation_dir / path for path in request.paths)}
+    return BinaryKind.LIBRARY not in kinds or not any(
+        path.suffix == ".py" or any(path.rglob("*.py")) for path in places
+    )
 
 
 class _Preparation:

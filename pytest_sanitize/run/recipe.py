@@ -71,7 +71,8 @@ def _plain_path(library: Path, directory: Path) -> str:
 def _variables(plan: Plan) -> dict[str, str]:
     tools = plan.settings.tools
     env: dict[str, str] = {}
-    if {Tool.ASAN, Tool.LSAN, Tool.TSAN, Tool.VALGRIND} & set(tools) and not FREE_THREADED:
+    watched = plan.instrumented.preload or plan.instrumented.interpreter_tools or Tool.VALGRIND in tools
+    if watched and {Tool.ASAN, Tool.LSAN, Tool.TSAN, Tool.VALGRIND} & set(tools) and not FREE_THREADED:
         # pymalloc hides the bounds of Python's objects. The shim's allocator also stills Valgrind's noise.
         by_shim = Tool.VALGRIND in tools and plan.shim and not sys.flags.dev_mode
         env |= {"PYTEST_SANITIZE_MALLOC": "1", "PYTHONMALLOC": "" if by_shim else "malloc"}
