@@ -52,7 +52,16 @@ PyObject *status_during_task(PyObject *, PyObject *) {
   return PyBytes_FromStringAndSize(reply.data(), static_cast<Py_ssize_t>(reply.size()));
 }
 
-PyMethodDef methods[] = {{"status_during_task", status_during_task, METH_NOARGS, nullptr}, {}};
+PyObject *undisturbed_task(PyObject *, PyObject *) {
+  Worker().run_task();
+  Py_RETURN_NONE;
+}
+
+PyMethodDef methods[] = {
+    {"status_during_task", status_during_task, METH_NOARGS, nullptr},
+    {"undisturbed_task", undisturbed_task, METH_NOARGS, nullptr},
+    {},
+};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, MODULE_NAME, nullptr, -1, methods};
 
 }  // namespace
