@@ -1,7 +1,6 @@
 import os
 
 import pytest
-
 from support.projects import Checkout
 from support.suites import PROJECT, Suite
 

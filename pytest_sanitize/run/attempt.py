@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -63,6 +64,7 @@ class Attempt:
         phase = self.phase
         sections = list(self.reports[-1].sections) if self.reports else []
         for stream, text in output.items():
+            text = re.sub(r"(?m)^\w+Sanitizer:DEADLYSIGNAL\n", "", text)
             for finding in self.findings:
                 text = text.replace(finding.raw.strip(), "") if finding.raw.count("\n") > 5 else text  # A Go traceback.
             sections += [(f"Captured {stream} {phase}", text)] if text.strip() else []

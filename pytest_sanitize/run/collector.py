@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import pytest
 
-from pytest_sanitize.model import Finding, Outcome, Report, TestResult, Tool, Verdict
+from pytest_sanitize.model import Finding, Outcome, Report, TestResult, Verdict
 from pytest_sanitize.report import json_file, terminal
-from pytest_sanitize.run import proof
+from pytest_sanitize.run import account, proof
 from pytest_sanitize.run.failure import Failure, write_lines
 from pytest_sanitize.run.memory import Memory
 from pytest_sanitize.run.plan import Plan
 from pytest_sanitize.run.publisher import ATTRIBUTE, Judgement
 from pytest_sanitize.run.remarks import Remarks
-from pytest_sanitize.run.triage import Triage
 from pytest_sanitize.symbols.grouping import group
 
 _LETTERS = {Verdict.BROKEN: "F", Verdict.FLAKY: "f", Verdict.ORDER_DEPENDENT: "O"}
@@ -33,7 +31,6 @@ class Collector:
         self._originals: dict[str, Finding] = {}
         self._first_tests: dict[str, str] = {}
         self._collection_errors: list[str] = []
-        self._strays: list[Finding] = []
         self._report: Report | None = None
 
     def pytest_report_header(self) -> list[str]:
@@ -111,77 +108,25 @@ class Collector:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         plan, remarks = self._plan, Remarks.load_all(self._plan.directory)
-        self._strays = group(finding for each in remarks for finding in each.strays)
-        findings = tuple(group([*self._findings, *self._strays]))
-        for finding in self._strays:
+        strays = group(finding for each in remarks for finding in each.strays)
+        findings = tuple(group([*self._findings, *strays]))
+        for finding in strays:
             for result in filter(None, map(self._results.get, finding.tests)):
                 self._results[result.nodeid] = replace(result, findings=(*result.findings, finding.fingerprint))
-        unrun = [nodeid for nodeid in self._selected if nodeid not in self._results]
-        tests = (
-            *self._results.values(),
-            *(TestResult(plan.run.name, each, Outcome.SKIPPED, message="not run") for each in unrun),
-        )
-        status = int(session.exitstatus)
-        if status == pytest.ExitCode.NO_TESTS_COLLECTED and any(each.unsharded for each in remarks):
-            status = 0  # An empty shard.
-        complete = not unrun and status in (0, 1, pytest.ExitCode.NO_TESTS_COLLECTED)
-        shown = proof.examine(plan)
-        notes = [*plan.run.notes, *(note for each in remarks for note in each.notes), *self._tool_notes(remarks)]
-        problems = [problem for each in remarks for problem in each.problems]
-        narrowed = proof.is_narrowed(self._config, plan)
-        if any(result.runs for result in tests):
-            doubts = [*shown.plain_copies, *filter(None, [shown.nothing_loaded])]
-            excused = not proof.is_required(plan) or (narrowed and not shown.plain_copies)
-            notes += [f"warning: {doubt.partition(chr(10))[0]}" for doubt in doubts if excused]
-            problems += [] if excused else doubts
-        elif status == 0 and proof.is_required(plan) and not narrowed and self._results:
-            problems += filter(None, [shown.nothing_loaded])  # Every test was skipped.
-        if plan.settings.baseline and complete and not narrowed and (baseline := Triage(plan).baseline):
-            notes += [
-                f"no longer occurs, and can leave the baseline: {each}"
-                for each in baseline.unseen(findings, plan.run.tools)
-            ]
-        if status in (0, pytest.ExitCode.NO_TESTS_COLLECTED) and any(finding.fails for finding in findings):
-            status = pytest.ExitCode.TESTS_FAILED
-        elif status == 0 and problems:
-            status = pytest.ExitCode.USAGE_ERROR
-        session.exitstatus = status
-        run = replace(
-            plan.run,
-            complete=complete,
-            binaries=shown.binaries,
-            status=int(status),
-            selection=next((each.selection for each in remarks if each.selection), ""),
-            duration=time.time() - plan.run.started,
-            proof=not proof.is_required(plan) or not (shown.nothing_loaded or shown.plain_copies),
-            notes=tuple(dict.fromkeys(notes)),
-            problems=(
-                *dict.fromkeys(problems),
-                *(f"{each or 'the suite'} could not be collected" for each in self._collection_errors),
-            ),
-        )
-        self._report = Report((run,), tests, findings)
-        if self._results and (failure := self._memory.record(self._config, self._report)):
+        unrun = [
+            TestResult(plan.run.name, nodeid, Outcome.SKIPPED, message="not run")
+            for nodeid in self._selected
+            if nodeid not in self._results
+        ]
+        tests, narrowed = list(self._results.values()), proof.is_narrowed(self._config, plan)
+        run = account.settle(plan, int(session.exitstatus), tests, findings, remarks, not unrun, narrowed)
+        uncollected = (f"{each or 'the suite'} could not be collected" for each in self._collection_errors)
+        run = replace(run, problems=(*run.problems, *uncollected))
+        session.exitstatus = run.status
+        self._report = Report((run,), (*tests, *unrun), findings)
+        if tests and (failure := self._memory.record(self._config, self._report)):
             self._report = replace(self._report, runs=(replace(run, notes=(*run.notes, failure)),))
         plan.save_result(self._report)
-
-    def _tool_notes(self, remarks: Sequence[Remarks]) -> list[str]:
-        settings, notes = self._plan.settings, []
-        if Tool.TSAN in settings.tools and self._results:
-            threaded, gil = sum(each.threaded for each in remarks), any(each.gil for each in remarks)
-            verdict = "" if threaded else ", so this run shows nothing about races in Python tests"
-            notes.append(
-                f"{threaded:,} of {len(self._results):,} tests ran two or more threads{verdict}; the GIL was {'on' if gil else 'off'}"
-            )
-        left_out = [(entry, count) for each in remarks for entry, count in each.left_out.items()]
-        if settings.show_left_out:
-            notes += [f"left out: {entry}{f', {count} times' * (count > 1)}" for entry, count in left_out]
-        elif left_out:
-            total = sum(count for _, count in left_out)
-            notes.append(
-                f"{total:,} left out as not the project's, or as one-time set-up; --sanitize-show-left-out lists them"
-            )
-        return notes
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._report is None or (self._config.option.collectonly and not self._report.findings):

@@ -6,7 +6,6 @@ import hashlib
 import os
 import signal
 import stat
-import sys
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import suppress
@@ -79,6 +78,8 @@ class Controller:
             return (yield)
         home = self._make_home(session)
         crew = Crew(session, self._plan, home, self._birth, self._witness, self._routes)
+        if crew.isolated and self._plan.shim:
+            Shim().pool(True)  # The template is made, so no test will see this process's objects.
         self._collect_strays("import")
         scheduler = Scheduler(session, self._plan, crew, self._witness, self._memory)
 
@@ -103,7 +104,8 @@ class Controller:
             scheduler.abandon()
             self._routes.clear()
             self._remarks.notes += crew.notes
-            self._remarks.threaded = len(scheduler.threaded)
+            self._remarks.python_tests, self._remarks.gil = len(scheduler.threaded), scheduler.gil
+            self._remarks.threaded = sum(scheduler.threaded.values())
             self._remarks.problems += [CANNOT_CHECK] if scheduler.leaks and not scheduler.leaks.works else []
         # Results that came in after the loop's last look.
         if session.shouldfail and not hasattr(config, "workerinput"):
@@ -119,7 +121,6 @@ class Controller:
         self._witness.triage.close()
         self._remarks.strays = list(self._witness.strays.values())
         self._remarks.left_out = self._witness.triage.left_out
-        self._remarks.gil = getattr(sys, "_is_gil_enabled", lambda: True)()
         self._remarks.save(self._plan.directory)
 
     def _collect_strays(self, when: str) -> None:

@@ -98,6 +98,9 @@ class Evidence:
             findings = parse_text(_COMMAND.sub("", addition.text))
             if not findings:
                 self.unparsed = addition.text
+            elif (history := self.logs / f"block.{addition.pid}").exists():
+                findings[-1] = records.with_block_history(findings[-1], history.read_text(errors="surrogateescape"))
+                history.unlink()
         if not descendant:
             return findings
         return [

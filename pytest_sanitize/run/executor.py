@@ -120,6 +120,8 @@ class Executor:
             following = (
                 None if job.next is None else internals.twin(item) if job.next == SAME_TEST else self._items[job.next]
             )
+            if job.traced_sizes and self._shim and not self._probe:
+                self._shim.tag(job.tag, job.traced_sizes)
             with self._probe.watching(job) if self._probe else nullcontext():
                 self._config.hook.pytest_runtest_protocol(item=item, nextitem=following)
             self._end_stray_fork()
@@ -137,6 +139,7 @@ class Executor:
             waiting=bool(self._troubled or self._paused or self._session.shouldstop or should_fail),
             rearmed=not self._paused or (self._shim is not None and self._shim.rearm_ubsan() > 0),
             threaded=self._counts_threads and (self._threads_started() > threads or threading.active_count() > 1),
+            gil=getattr(sys, "_is_gil_enabled", lambda: True)(),  # Importing an extension can switch it on.
             should_stop=str(self._session.shouldstop or ""),
             should_fail="" if should_fail.startswith("stopping after") else should_fail,  # The controller counts those.
         )

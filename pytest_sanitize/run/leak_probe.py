@@ -6,6 +6,7 @@ import ctypes
 import gc
 import os
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +23,28 @@ _OBJECT_OFFSETS = (0, 16, 32)  # Nothing, the collector's header, and that with 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 
 
+def _overwrite_frames(depth: int) -> None:
+    # CPython clears the slots of these locals, though they are never set.
+    if depth < 0:
+        a = b = c = d = e = f = g = h = i = j = k = m = n = o = p = q = r = s = t = u = v = w = x = y = z = 0  # noqa: F841 # fmt: skip
+    if depth:
+        _overwrite_frames(depth - 1)
+
+
+def _shifted(frames: int) -> None:
+    _shifted(frames - 1) if frames else _overwrite_frames(60)
+
+
+def _forget_stale_pointers() -> None:
+    """The arrays of CPython's free lists, and the unused part of its stack of frames, still point to the objects
+    that were last there. A single leaked object would look reachable."""
+    crowd = [([], {"key": number}) for number in range(200)]
+    del crowd
+    for frames in range(3):
+        _shifted(frames)
+    gc.collect()
+
+
 class ValgrindProbe:
     """Valgrind has every block's stack, and writes what is newly lost to its log."""
 
@@ -33,7 +56,7 @@ class ValgrindProbe:
         yield
 
     def check(self) -> LeaksChecked:
-        gc.collect()
+        _forget_stale_pointers()
         self._shim.check_leaks()
         return LeaksChecked(works=True)
 
@@ -53,24 +76,25 @@ class LsanProbe:
             for start, end, _ in startup.mapped():
                 self._shim.watch_code(start, end)
         self._shim.tag(job.tag, job.traced_sizes)
+        gc.collect()  # Empties the free lists, whose blocks have another tag or none.
         try:
             yield
         finally:
             self._shim.tag(0)
             if job.traced_sizes and self._shim.watched_code_ran():
                 self._project_ran.add(job.tag)
-            # Collecting empties the free lists, whose blocks would carry this test's tag into the next.
-            # Freezing keeps it quick.
             gc.collect()
-            gc.freeze()
+            gc.freeze()  # Keeps collections quick.
 
     def check(self) -> LeaksChecked:
+        if "\nTracerPid:\t0\n" not in Path("/proc/self/status").read_text(errors="replace"):
+            return LeaksChecked(works=False)  # The check would be fatal.
         self._shim.tag(_PLANTED)
         for _ in range(8):  # A stale pointer on the stack may hide some.
             self._shim.plant_leak()
         self._shim.tag(0)
         gc.unfreeze()
-        gc.collect()
+        _forget_stale_pointers()
         listing = self._listing()
         gc.freeze()
         groups: dict[tuple[int, bool, int, str | None], list[int]] = defaultdict(list)
@@ -90,6 +114,7 @@ class LsanProbe:
                     int(size)
                 )
         leaks = tuple(self._leak(*key, sizes) for key, sizes in groups.items() if key[0] != _PLANTED)
+        leaks = tuple(leak for leak in leaks if not _is_tracemallocs(leak))
         return LeaksChecked(any(key[0] == _PLANTED for key in groups), leaks)
 
     def _listing(self) -> str:
@@ -108,6 +133,14 @@ class LsanProbe:
         frames = records.frames(self._shim.trace_text(trace)) if trace >= 0 else ()
         distinct = tuple(sorted(set(sizes)))
         return Leak(tag, direct, distinct, len(sizes), sum(sizes), type_name, frames, tag in self._project_ran)
+
+
+def _is_tracemallocs(leak: Leak) -> bool:
+    """tracemalloc loses its tracebacks, of 12 bytes a frame, and allocates them beneath whoever else allocates."""
+    callers = [os.path.basename(frame.module or "") for frame in leak.frames[1:4]]
+    deep_in_python = len(callers) == 3 and all(name.startswith(("python", "libpython")) for name in callers)
+    fits = leak.type_name is None and all(size % 12 == 0 for size in leak.sizes)
+    return "tracemalloc" in sys.modules and deep_in_python and fits
 
 
 def _all_types() -> dict[int, type]:

@@ -22,7 +22,7 @@ class Link:
     spared: set[int] = field(default_factory=set)
 
     def report(self, findings: Iterable[Finding]) -> None:
-        """Fail the running test with these findings, as parsed. One whose `when` is "import" or "shutdown" has no test."""
+        """Fail the running test with unresolved findings. One whose `when` is "import" or "shutdown" has no test."""
         self.reported.extend(findings)
 
     def spare(self, pids: Iterable[int]) -> None:

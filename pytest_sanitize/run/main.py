@@ -47,7 +47,14 @@ def main() -> None:
     import pytest
 
     from pytest_sanitize.run import carry
+    from pytest_sanitize.run.shim.calls import Shim
 
+    if role == CONTROLLER:
+        from pytest_sanitize.run import collector, controller  # noqa: F401  # While importing is still cheap.
+    else:
+        from pytest_sanitize.run import spawned  # noqa: F401
+    if startup.leave_pool():
+        Shim().pool(False)
     carry.start_coverage(plan)
     try:
         status = int(pytest.main(list(plan.args)))

@@ -68,6 +68,7 @@ class Finished:
     waiting: bool  # Something went wrong, so the worker does not run ahead.
     rearmed: bool = True
     threaded: bool = False
+    gil: bool = True
     should_stop: str = ""
     should_fail: str = ""
 

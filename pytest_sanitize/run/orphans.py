@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Generator, Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -67,10 +68,21 @@ class Orphans:
     def _survivors(self, pids: set[int], grace: float) -> set[int]:
         if pids:
             pids = pids - self._spared - internals.helper_processes(sys.modules)
+            pids = {pid for pid in pids if not _is_runtimes_symbolizer(pid)}
         deadline = time.monotonic() + grace
         while (pids := set(filter(is_running, pids))) and time.monotonic() < deadline:
             time.sleep(0.01)
         return pids
+
+
+def _is_runtimes_symbolizer(pid: int) -> bool:
+    """clang's runtimes start one to match suppressions, and keep it."""
+    try:
+        program, *arguments = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
+    except OSError:
+        return False
+    by_llvm = b"llvm-symbolizer" in program and any(word.startswith(b"--default-arch") for word in arguments)
+    return by_llvm or (program.endswith(b"addr2line") and any(word.endswith(b"fe") for word in arguments))
 
 
 def _held_processes() -> set[int]:

@@ -45,8 +45,12 @@ def write_recipe(plan: Plan) -> None:
     binaries = plan.instrumented.binaries
     # Without a runtime of its own, only the shim can report the crash of an executable that a test starts.
     bare_executables = any(each.kind is BinaryKind.EXECUTABLE and Tool.ASAN not in each.tools for each in binaries)
+    env = launch.env | _variables(plan)
+    # Development mode and debug builds put an allocator of their own in place of the shim's.
+    may_pool = plan.shim and "PYTHONMALLOC" in env and not sys.flags.dev_mode and not hasattr(sys, "gettotalrefcount")
     recipe = {
-        "env": launch.env | _variables(plan),
+        "env": env,
+        "until_main": {"PYTEST_SANITIZE_MALLOC": "pool-first", "PYTHONMALLOC": ""} if may_pool else {},
         "prefix": list(launch.prefix),
         "preload": [*shim, *(_plain_path(path, plan.directory) for path in plan.instrumented.preload)],
         "inherited_preload": shim[0] if shim and bare_executables else "",

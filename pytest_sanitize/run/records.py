@@ -96,6 +96,14 @@ def death(status: int, stderr: str) -> Finding:
     return Finding("process", _KINDS.get(name, "unexpected-exit"), f"killed by {name}", raw=name, notes=notes)
 
 
+def with_block_history(finding: Finding, text: str) -> Finding:
+    """Put the shim's stacks of a block's allocation and freeing in place of ASan's."""
+    whole = {name: frames(body) for name, body in _sections(text)}
+    return replace(
+        finding, stacks=tuple(replace(each, frames=whole.get(each.role) or each.frames) for each in finding.stacks)
+    )
+
+
 def hang(text: str, message: str) -> Finding:
     sections = _sections(text)
     threads = sorted((int(name.split()[1]), body) for name, body in sections if name.startswith("thread "))

@@ -16,7 +16,8 @@ class Remarks:
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     left_out: dict[str, int] = field(default_factory=dict)
-    threaded: int = 0
+    python_tests: int = 0
+    threaded: int = 0  # Of those, how many ran two or more threads.
     gil: bool = True
     selection: str = ""
     unsharded: int = 0  # How many tests were selected before sharding.

@@ -9,7 +9,7 @@ import pytest
 
 from pytest_sanitize.run import markers
 from pytest_sanitize.run.attempt import Attempt
-from pytest_sanitize.run.crew import Crew, Flavour
+from pytest_sanitize.run.crew import Crew
 from pytest_sanitize.run.handle import Handle
 from pytest_sanitize.run.leak_search import LeakSearch
 from pytest_sanitize.run.memory import Memory
@@ -18,7 +18,7 @@ from pytest_sanitize.run.plan import Plan
 from pytest_sanitize.run.publisher import Publisher
 from pytest_sanitize.run.repeats import Repeats
 from pytest_sanitize.run.reruns import Reruns
-from pytest_sanitize.run.triage import UNINITIALISED
+from pytest_sanitize.run.retrace import Retrace
 from pytest_sanitize.run.trial import Trial
 from pytest_sanitize.run.witness import Witness
 from pytest_sanitize.settings import Isolation, Repeat
@@ -32,10 +32,12 @@ class Scheduler:
         self._crew, self._witness, self._memory = crew, witness, memory
         self._publisher = Publisher(session.config, plan, witness.triage, memory)
         self._indices = {id(item): index for index, item in enumerate(crew.items)}
+        self._retrace = Retrace(plan, crew, witness)
         self._reruns = Reruns(crew, plan.settings.reruns)
         self._repeats = Repeats(session.config, self._run_now, self._renew)
         self.leaks = LeakSearch(plan, crew, witness) if plan.settings.checks_leaks and plan.shim else None
-        self.threaded: set[int] = set()
+        self.threaded: dict[int, bool] = {}  # For each Python test that ran.
+        self.gil = True
         self._window = _RUN_AHEAD if plan.settings.isolation in (Isolation.WORKER, Isolation.SPAWN) else 0
         if _needs_lockstep(session.config):
             self._window = 0
@@ -130,12 +132,14 @@ class Scheduler:
         if finished := attempt.finished:
             self._session.shouldstop = self._session.shouldstop or finished.should_stop or False
             self._session.shouldfail = self._session.shouldfail or finished.should_fail or False
-            if finished.threaded:
-                self.threaded.add(trial.index)
+            if not getattr(trial.item, "native", False) and not attempt.skipped:
+                self.threaded[trial.index] = finished.threaded or self.threaded.get(trial.index, False)
+            self.gil = finished.gil
             if self._is_leak_checked(trial) and not attempt.skipped and self.leaks:
                 self.leaks.batch[trial.index] = trial
-        if attempt.wants_origin and self._crew.isolated:
-            self._find_origins(trial, attempt)
+        if self._retrace.wanted(attempt):
+            self._retire(Stop(finalize=True))
+            self._retrace.run(trial.index, attempt)
         return attempt, predecessors
 
     def _feed(self) -> Handle:
@@ -171,15 +175,6 @@ class Scheduler:
     def _renew(self) -> None:
         self._retire(Stop(finalize=True))
         self._crew.renew()
-
-    def _find_origins(self, trial: Trial, attempt: Attempt) -> None:
-        """Tracking origins doubles Valgrind's cost, so only a test that needs them pays."""
-        self._retire(Stop(finalize=True))
-        again = self._crew.run_alone([Job(trial.index, None, alone=True)], Flavour.ORIGINS)[0]
-        self._crew.retire(Stop(finalize=False))
-        if traced := [finding for finding in again.findings if finding.kind == UNINITIALISED]:
-            attempt.findings = [*traced, *(each for each in attempt.findings if each.kind != UNINITIALISED)]
-            self._crew.track_origins_of(trial.item)
 
     def _is_leak_checked(self, trial: Trial) -> bool:
         return self.leaks is not None and not getattr(trial.item, "native", False)

@@ -90,7 +90,9 @@ class Spawner:
     def _spawn(self, status: str, *arguments: str) -> None:
         Spawner.close(self)
         plan, home = self._plan, self._home
-        prefix, env = startup.launch(startup.read_recipe(str(plan.directory)), str(home.logs), self._environment)
+        prefix, env = startup.launch(
+            startup.read_recipe(str(plan.directory)), str(home.logs), self._environment, ours=True
+        )
         role = main.UNDER_TOOL if self._under_tool else main.PLAIN
         words = [*prefix, *self._options] if self._under_tool else []
         words += [*main.command(plan, role, home.directory), *arguments]

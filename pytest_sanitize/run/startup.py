@@ -31,9 +31,10 @@ def read_recipe(run_directory: str) -> dict[str, Any]:
     return recipe
 
 
-def launch(recipe: dict[str, Any], logs: str, base: dict[str, str]) -> tuple[list[str], dict[str, str]]:
-    """The command prefix and the whole environment of an interpreter under the tool."""
+def launch(recipe: dict[str, Any], logs: str, base: dict[str, str], ours: bool) -> tuple[list[str], dict[str, str]]:
+    """The command prefix and the whole environment of an interpreter under the tool. `ours` begins in `main`."""
     env = {**base, **{name: value.replace(LOGS_PLACEHOLDER, logs) for name, value in recipe["env"].items()}}
+    env |= recipe["until_main"] if ours else {}
     env[READY] = base.get("LD_PRELOAD", "")
     others = [path for path in env[READY].replace(" ", ":").split(":") if path and not _is_runtime(path)]
     env["LD_PRELOAD"] = ":".join(dict.fromkeys([*recipe["preload"], *others]))
@@ -70,6 +71,12 @@ def begin(run_directory: str) -> None:
     atexit.register(note_mapped)
 
 
+def leave_pool() -> bool:
+    """Returns whether this interpreter started on pymalloc. Its children will not."""
+    os.environ.update((name, _recipe["env"][name]) for name in _recipe["until_main"])
+    return bool(_recipe["until_main"])
+
+
 def _execute_again(run_directory: str) -> None:
     base = dict(os.environ)
     logs = base.get(LOGS) or _ancestor_logs(run_directory)
@@ -77,7 +84,7 @@ def _execute_again(run_directory: str) -> None:
     if own_logs:
         logs = os.path.join(run_directory, f"logs-{os.getpid()}")
         os.mkdir(logs)
-    prefix, env = launch(_recipe, logs, base)
+    prefix, env = launch(_recipe, logs, base, ours=False)
     command = [*([] if own_logs else prefix), sys.executable, *sys.orig_argv[1:]]
     os.execve(command[0], command, env)
 

@@ -62,7 +62,9 @@ class Supervisor:
         plan = self._plan
         base = {name: value for name, value in os.environ.items() if name != startup.OWN_LOGS}
         base["PYTHONPATH"] = recipe.hook_path(plan)
-        prefix, env = startup.launch(startup.read_recipe(str(plan.directory)), str(plan.directory / "logs"), base)
+        prefix, env = startup.launch(
+            startup.read_recipe(str(plan.directory)), str(plan.directory / "logs"), base, ours=True
+        )
         words = main.command(plan, main.CONTROLLER)
         if plan.settings.wrap:
             changed = [f"{name}={value}" for name, value in env.items() if os.environ.get(name) != value]

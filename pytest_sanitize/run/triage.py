@@ -30,6 +30,7 @@ class Triage:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self.left_out: dict[str, int] = {}
+        self.retraced: dict[str, Finding] = {}  # Findings with whole stacks, by their fingerprint without.
 
     @cached_property
     def resolver(self) -> Resolver:
@@ -90,6 +91,12 @@ class Triage:
             if ignored and not (test and is_fatal(raw)):
                 continue
             finding = self.resolver.resolve(raw, test)
+            if whole := self.retraced.get(finding.fingerprint):
+                stacks = (
+                    *(each for each in whole.stacks if each.role is not Role.PYTHON),
+                    *filter(None, [finding.stack(Role.PYTHON)]),
+                )
+                finding = replace(finding, stacks=stacks, location=whole.location, fingerprint=whole.fingerprint)
             if _is_consequence(finding, judged):
                 continue
             known = self.baseline is not None and self.baseline.knows(finding)

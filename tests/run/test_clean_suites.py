@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-
 from support.suites import PYTEST, Result
 
 CONFTEST = """
@@ -57,7 +56,8 @@ def test_capture(capfd):
 
 @pytest.mark.parametrize("flags", [[], ["-I"]])
 def test_python_child(flags):
-    assert subprocess.check_output([sys.executable, *flags, "-c", "import sys; print(sys.prefix)"], text=True) == sys.prefix + "\\n"
+    command = [sys.executable, *flags, "-c", "import sys; print(sys.prefix)"]
+    assert subprocess.check_output(command, text=True) == sys.prefix + "\\n"
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
@@ -84,7 +84,7 @@ class TestSubtests(unittest.TestCase):
                 assert number != 1
 """
 PLAIN_PRELUDE = "import os, subprocess, sys, threading, unittest\nimport pytest\n"
-OPTIONS = ("--flavour", "mint", "--junitxml=junit.xml")
+OPTIONS = ("--flavour", "mint", "--junitxml=junit.xml", "-ojunit_family=legacy")
 
 
 @pytest.fixture(scope="module")

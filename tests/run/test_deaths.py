@@ -1,7 +1,6 @@
 """Crashes with no sanitizer, hangs, and defects outside any test."""
 
 import pytest
-
 from support.suites import line_of, lines
 
 SUITE = """

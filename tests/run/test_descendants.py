@@ -2,13 +2,13 @@
 
 import psutil
 import pytest
-
 from support.suites import line_of
 
 CHILDREN = """
 import multiprocessing
 def child(code, *flags, **options):
-    return subprocess.run([sys.executable, *flags, "-c", "from pkg import _fast as bugs; import os; " + code], **options)
+    code = "from pkg import _fast as bugs; import os; " + code
+    return subprocess.run([sys.executable, *flags, "-c", code], **options)
 
 def test_subprocess(): child("bugs.segv()")
 def test_isolated(): child("bugs.segv()", "-I", env={})

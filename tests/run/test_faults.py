@@ -6,7 +6,6 @@ import time
 
 import psutil
 import pytest
-
 from support.suites import line_of
 
 WAITING = """
@@ -136,7 +135,8 @@ def test_a_symbolizer_that_dies_is_replaced(suite):
         def test_first(): bugs.overflow()
         def test_kills_it():
             import psutil
-            (symbolizer,) = (each for each in psutil.Process().parent().parent().children() if "symbolizer" in each.name())
+            controller = psutil.Process().parent().parent()
+            (symbolizer,) = (each for each in controller.children() if "symbolizer" in each.name())
             symbolizer.kill()
         def test_second(): bugs.use_after_free()
     """)

@@ -1,5 +1,4 @@
 import pytest
-
 from support.projects import compiler
 from support.suites import line_of
 
@@ -20,6 +19,11 @@ def test_one_time_setup(): bugs.leak_once()
 def test_import(): import decimal, sqlite3, xml.dom.minidom
 def test_other_library(): bugs.fine(); ctypes.CDLL(None).malloc(64)
 def test_other_code_keeps_a_reference(): ctypes.pythonapi.Py_IncRef(ctypes.py_object(bytes(300)))
+def test_tracemalloc():
+    import tracemalloc
+    tracemalloc.start()
+    bugs.add(0)
+    tracemalloc.stop()
 def test_cycle(): cycle = []; cycle.append(cycle)
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,6 @@ import sys
 
 import coverage
 import pytest
-
 from support.suites import PYTEST, line_of
 
 AUTOLOAD = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": ""}

@@ -4,7 +4,6 @@ import subprocess
 import sys
 
 import pytest
-
 from support.projects import compiler
 from support.suites import line_of
 

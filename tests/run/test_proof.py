@@ -5,7 +5,6 @@ import subprocess
 import sysconfig
 
 import pytest
-
 from support.projects import Checkout
 from support.suites import PROJECT, Suite, line_of
 

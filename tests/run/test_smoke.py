@@ -3,7 +3,6 @@
 import xml.etree.ElementTree as ElementTree
 
 import pytest
-
 from support.suites import line_of, lines
 
 SUITE = '''
@@ -121,6 +120,15 @@ def test_pytests_own_junit_has_the_line(suite, result):
 def test_the_report_has_proof(result):
     (binary,) = result.report["runs"][0]["binaries"]
     assert (binary["instrumented"], binary["loaded"]) == (["asan", "ubsan"], True)
+
+
+def test_an_object_released_too_early_is_located_though_python_makes_the_access(new_suite):
+    suite = new_suite().write(
+        "def test_one(): repr(bugs.release_twice())\ndef test_two(): str(bugs.release_twice()) + 'x'"
+    )
+    result = suite.run("asan,ubsan", "--sanitize-reruns=1")
+    assert result.places() == [("heap-use-after-free", line_of("released"))], result
+    assert line_of("made") in lines(result.findings()[0], "allocated")
 
 
 def test_leaks_are_found_on_this_interpreter(new_suite):

@@ -4,7 +4,6 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-
 from support.projects import compiler
 from support.suites import line_of, lines
 

@@ -1,5 +1,4 @@
 import pytest
-
 from support.suites import line_of, lines
 
 SUITE = """

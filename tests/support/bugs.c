@@ -27,6 +27,12 @@ FUNCTION(use_after_free) {
     return PyLong_FromLong(block[2]); /* use_after_free */
 }
 
+FUNCTION(release_twice) {
+    PyObject *text = PyUnicode_FromString("released too early"); /* made */
+    Py_DECREF(text); /* released */
+    return text;
+}
+
 FUNCTION(read_past_bytes) {
     volatile char byte = PyBytes_AS_STRING(arg)[PyBytes_GET_SIZE(arg) + 1]; /* read_past_bytes */
     Py_RETURN_NONE;
@@ -175,6 +181,6 @@ static PyMethodDef methods[] = {
     PLAIN(double_free), PLAIN(quit), UNARY(add), PLAIN(spin), PLAIN(poison), PLAIN(touch), PLAIN(crash_at_exit),
     PLAIN(uninitialised), PLAIN(leak_block), PLAIN(leak_string), PLAIN(leak_list), PLAIN(leak_dict),
     UNARY(leak_argument), PLAIN(leak_once), UNARY(grow_cache), PLAIN(race), PLAIN(count_with_gil),
-    PLAIN(count_without_gil), PLAIN(invert_locks), {NULL}};
+    PLAIN(count_without_gil), PLAIN(invert_locks), PLAIN(release_twice), {NULL}};
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_fast", NULL, 0, methods};
 PyMODINIT_FUNC PyInit__fast(void) { return PyModuleDef_Init(&module); }

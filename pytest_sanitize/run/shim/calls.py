@@ -17,6 +17,12 @@ class Shim:
     def rearm_ubsan(self) -> int:
         return int(self._process.sanitize_rearm())
 
+    def pool(self, on: bool) -> None:
+        """Whether new objects come from pymalloc, unseen by the tool."""
+        self._process.sanitize_pool(int(on))
+        if not on:
+            gc.collect()  # Empties the free lists.
+
     def reports(self) -> int:
         """How many reports the sanitizers have made in this process."""
         return int(self._process.sanitize_reports())

@@ -114,6 +114,7 @@ __attribute__((constructor)) static void start(void) {
     is_python = dlsym(RTLD_DEFAULT, "Py_IsInitialized") != NULL;
     start_crash();
     start_hang();
+    start_threads();
     start_reports();
     start_allocators();
     start_libraries();

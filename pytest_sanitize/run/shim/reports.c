@@ -8,6 +8,7 @@ static int reports;
 
 static void print_context(print_line *print) {
     static char text[1 << 15];
+    record_block_history();
     read_python_stack(THIS_THREAD_SIGNAL, text, sizeof text);
     for (char *line = text, *end = text; *end; end++) {
         if (*end != '\n') continue;

@@ -31,8 +31,10 @@ size_t read_command(char *buffer, size_t size);
 size_t read_python_stack(int signal, char *buffer, size_t size);
 size_t append(char *buffer, size_t size, size_t used, const char *text);
 void *map_pages(size_t size);
+void record_block_history(void);
 
 void start_crash(void);
+void start_threads(void);
 void start_hang(void);
 void start_reports(void);
 void start_allocators(void);

@@ -6,9 +6,13 @@
 static int threads_started, raced, first_write_done;
 static void (*__tsan_write4)(void *);
 
+static __typeof__(pthread_create) *next;
+
+/* Early, because a static TSan calls pthread_create from inside fork(). */
+void start_threads(void) { next = dlsym(RTLD_NEXT, "pthread_create"); }
+
 EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*run)(void *), void *argument) {
-    static __typeof__(pthread_create) *next;
-    if (!next) next = dlsym(RTLD_NEXT, "pthread_create");
+    if (!next) start_threads();
     __atomic_add_fetch(&threads_started, 1, __ATOMIC_RELAXED);
     return next(thread, attributes, run, argument);
 }
@@ -24,7 +28,8 @@ static void *write_first(void *unused) {
 EXPORT void sanitize_plant_race(void) {
     pthread_t thread;
     __tsan_write4 = LOOK_UP(__tsan_write4);
-    if (!__tsan_write4 || pthread_create(&thread, NULL, write_first, NULL)) return;
+    __typeof__(pthread_create) *create = dlsym(RTLD_DEFAULT, "pthread_create"); /* A static TSan's comes before ours. */
+    if (!__tsan_write4 || create(&thread, NULL, write_first, NULL)) return;
     while (!__atomic_load_n(&first_write_done, __ATOMIC_ACQUIRE)) sched_yield();
     __tsan_write4(&raced);
     pthread_join(thread, NULL);
