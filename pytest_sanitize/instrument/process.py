@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import shlex
+import shutil
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from pytest_sanitize import keeper
 from pytest_sanitize.errors import SanitizeError
 
 Progress = Callable[[str], None]
@@ -22,24 +24,6 @@ _COMPILER_ERROR = re.compile(
     r"|^Error compiling Cython file|^CMake Error|:\d+:\d+: ERROR: "
 )
 _ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-# The pipe closes however this process ends, SIGKILL included. The step's session holds its descendants and nothing
-# else; its process group would not do, since ninja gives each compiler a new one.
-_WATCHDOG = """
-import os, sys
-os.read(0, 1)
-ended = set()
-while True:
-    before = len(ended)
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        try:
-            if pid not in ended and os.getsid(pid) == int(sys.argv[1]):
-                ended.add(pid)
-                os.kill(pid, 9)
-        except OSError:
-            pass
-    if len(ended) == before:
-        break
-"""
 
 
 def clean_environment() -> dict[str, str]:
@@ -67,20 +51,34 @@ def run_logged(
 ) -> None:
     """Run a command with its output added to `log`. `what` reads like "building ujson"."""
     words = [str(word) for word in command]
+    status_file, kept = f"{log}.{os.getpid()}.status", dict(env)
     try:
+        if not shutil.which(cwd / words[0] if os.sep in words[0] else words[0], path=env.get("PATH")):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), words[0])
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab", buffering=0) as stream:
             stream.write(os.fsencode(f"$ {shlex.join(words)}\n"))
             start = stream.tell()
+            keeping = keeper.command(status_file, "", words, kept)
             process = subprocess.Popen(
-                words, cwd=cwd, env=env, stdin=subprocess.DEVNULL, stdout=stream, stderr=stream, start_new_session=True
+                keeping,
+                cwd=cwd,
+                env=kept,
+                stdin=subprocess.DEVNULL,
+                stdout=stream,
+                stderr=stream,
+                start_new_session=True,
             )
     except OSError as error:
         raise SanitizeError(
             f"{what} failed: {error.filename or log}: {error.strerror}",
             f"check that {words[0]} is installed and that the disk is not full",
         ) from None
-    status = _watch(process, lambda seconds: progress(f"{what} ({seconds:.0f}s) {_last_line(log, start)}".rstrip()))
+    try:
+        _watch(process, lambda seconds: progress(f"{what} ({seconds:.0f}s) {_last_line(log, start)}".rstrip()))
+        status = keeper.told(status_file).get("ended", 1)
+    finally:
+        Path(status_file).unlink(missing_ok=True)
     if status:
         ending = f"was killed by signal {-status}" if status < 0 else "failed"
         raise SanitizeError(
@@ -88,24 +86,16 @@ def run_logged(
         )
 
 
-def _watch(process: subprocess.Popen[bytes], tick: Callable[[float], None]) -> int:
+def _watch(process: subprocess.Popen[bytes], tick: Callable[[float], None]) -> None:
     started = time.monotonic()
     try:
-        with subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _WATCHDOG, str(process.pid)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            env=clean_environment(),
-            start_new_session=True,
-        ):
-            while True:
-                try:
-                    return process.wait(max(_PROGRESS_SECONDS, (time.monotonic() - started) / 10))
-                except subprocess.TimeoutExpired:
-                    tick(time.monotonic() - started)
+        while process.returncode is None:
+            try:
+                process.wait(max(_PROGRESS_SECONDS, (time.monotonic() - started) / 10))
+            except subprocess.TimeoutExpired:
+                tick(time.monotonic() - started)
     finally:
-        process.kill()
+        process.send_signal(keeper.ABANDON)
         process.wait()
 
 

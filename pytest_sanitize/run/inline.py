@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 import pytest
 
+from pytest_sanitize import keeper
 from pytest_sanitize.model import Finding
-from pytest_sanitize.run import internals, journal, keeper, link
+from pytest_sanitize.run import internals, journal, link
 from pytest_sanitize.run.attempt import Attempt
 from pytest_sanitize.run.executor import Executor
 from pytest_sanitize.run.handle import interrupt

@@ -38,7 +38,7 @@ def _shifted(frames: int) -> None:
 def _forget_stale_pointers() -> None:
     """The arrays of CPython's free lists, and the unused part of its stack of frames, still point to the objects
     that were last there. A single leaked object would look reachable."""
-    crowd = [([], {"key": number}) for number in range(200)]
+    crowd = [([number], {"key": number}) for number in range(200)]
     del crowd
     for frames in range(3):
         _shifted(frames)

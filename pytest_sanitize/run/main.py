@@ -62,6 +62,7 @@ def main() -> None:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         status = 1
-    if role == CONTROLLER:
-        (plan.directory / "finished").touch()
+    finally:
+        if role == CONTROLLER:
+            (plan.directory / "finished").touch()  # Even with an exception, it was no crash.
     sys.exit(status)

@@ -67,6 +67,7 @@ class Paused:
 class Finished:
     waiting: bool  # Something went wrong, so the worker does not run ahead.
     rearmed: bool = True
+    crippled: bool = False  # The test closed descriptors that pytest needs.
     threaded: bool = False
     gil: bool = True
     should_stop: str = ""

@@ -15,8 +15,9 @@ from typing import Any
 
 import pytest
 
+from pytest_sanitize import keeper
 from pytest_sanitize.model import Finding
-from pytest_sanitize.run import internals, keeper
+from pytest_sanitize.run import internals
 from pytest_sanitize.run.evidence import is_running
 
 GRACE = 1.0  # Seconds for a process that was told to end, or is about to.

@@ -161,8 +161,14 @@ class Scheduler:
         finished, worker = attempt.finished, self._crew.current
         # A place that UBSan could not arm again would stay silent for later tests.
         silenced = finished and not finished.rearmed and any(each.tool == "ubsan" for each in attempt.findings)
-        if finished is None or attempt.damaged or silenced or self._settings.isolation is Isolation.TEST:
-            self._retire(Stop(finalize=True))
+        if (
+            finished is None
+            or finished.crippled
+            or attempt.damaged
+            or silenced
+            or self._settings.isolation is Isolation.TEST
+        ):
+            self._retire(Stop(finalize=not (finished and finished.crippled)))
         elif finished.waiting and worker and not self._stopping:
             worker.send(Resume())
 

@@ -11,7 +11,8 @@ from contextlib import suppress
 from itertools import count
 from typing import Protocol
 
-from pytest_sanitize.run import keeper, main, startup, template
+from pytest_sanitize import keeper
+from pytest_sanitize.run import main, startup, template
 from pytest_sanitize.run.channel import Channel
 from pytest_sanitize.run.home import Home
 from pytest_sanitize.run.plan import Plan
@@ -84,7 +85,7 @@ class Spawner:
 
     def close(self) -> None:
         if self._process:
-            self._process.send_signal(signal.SIGUSR2)
+            self._process.send_signal(keeper.ABANDON)
             self._process.wait()
 
     def _spawn(self, status: str, *arguments: str) -> None:

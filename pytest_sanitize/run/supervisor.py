@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
-from pytest_sanitize.run import journal, keeper, main, recipe, records, startup
+from pytest_sanitize import keeper
+from pytest_sanitize.run import journal, main, recipe, records, startup
 from pytest_sanitize.run.plan import Plan
 from pytest_sanitize.run.postmortem import Ending
 from pytest_sanitize.settings import Isolation
@@ -35,7 +36,7 @@ class Supervisor:
     def __init__(self, plan: Plan, debugging: bool) -> None:
         self.progress = journal.Reader(plan.journal_file)
         self._plan, self._debugging = plan, debugging
-        self._status_file = plan.directory / "status"
+        self._status_file = str(plan.directory / "status")
         self._interrupted: float | None = None
         self._passed_on = False
         self._test_began = 0.0
@@ -53,7 +54,7 @@ class Supervisor:
             while waiter.is_alive():
                 waiter.join(_TICK)
                 self._look(process)
-        said = self._said()
+        said = keeper.told(self._status_file)
         return Ending(
             said.get("started"), said.get("ended", -signal.SIGKILL), self._interrupted is not None, self._hang
         )
@@ -71,14 +72,10 @@ class Supervisor:
             words, env = [*plan.settings.wrap, "env", *changed, *words], dict(os.environ)
         elif plan.settings.isolation is Isolation.NONE:
             words = [*prefix, *words]
-        return keeper.command(str(self._status_file), str(plan.directory), words, env), env
-
-    def _said(self) -> dict[str, int]:
-        lines = self._status_file.read_text().splitlines() if self._status_file.exists() else []
-        return {word: int(number) for word, number in map(str.split, lines)}
+        return keeper.command(self._status_file, str(plan.directory), words, env), env
 
     def _signal_controller(self, number: int) -> bool:
-        said = self._said()
+        said = keeper.told(self._status_file)
         if said.keys() == {"started"}:
             with suppress(ProcessLookupError):
                 os.kill(said["started"], number)
@@ -88,7 +85,7 @@ class Supervisor:
         if self._interrupted is not None:
             self._passed_on = self._passed_on or self._signal_controller(signal.SIGTERM)
             if time.monotonic() - self._interrupted > _PATIENCE:
-                process.send_signal(signal.SIGUSR2)
+                process.send_signal(keeper.ABANDON)
         elif self._plan.settings.isolation is Isolation.NONE and not self._debugging and not self._hang:
             if self.progress.update():
                 self._test_began = time.monotonic()

@@ -15,7 +15,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from pytest_sanitize.run import internals, keeper, link
+from pytest_sanitize import keeper
+from pytest_sanitize.run import internals, link
 from pytest_sanitize.run.channel import Channel
 from pytest_sanitize.run.home import Home
 from pytest_sanitize.run.messages import Stop

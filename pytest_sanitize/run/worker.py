@@ -33,6 +33,7 @@ class Worker:
         self._home = home
         self._commands: Channel[Command] = Channel(home.commands)
         self._events: Channel[Event] = Channel(home.events)
+        self._low_descriptor = os.open(home.directory, os.O_RDONLY)  # Among pytest's own, and closed along with them.
         self._jobs: deque[Job] = deque()
         self._orders: deque[Command] = deque()
         self._lock = threading.RLock()  # Subtests report from any thread.
@@ -56,6 +57,8 @@ class Worker:
             else:
                 result = self._executor.run(command)
                 waiting = not isinstance(result, Finished) or result.waiting
+                if isinstance(result, Finished) and waiting and not self._has_descriptors():
+                    result = replace(result, crippled=True)
                 self.send(result)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         farewell = self._executor.finish()
@@ -73,6 +76,12 @@ class Worker:
             if not isinstance(order := self._next(waiting=True), Resume):
                 self._orders.append(order)
                 raise KeyboardInterrupt
+
+    def _has_descriptors(self) -> bool:
+        try:
+            return os.path.samestat(os.fstat(self._low_descriptor), os.stat(self._home.directory))
+        except OSError:
+            return False
 
     def _next(self, waiting: bool) -> Command:
         block = False

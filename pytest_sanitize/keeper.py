@@ -11,6 +11,7 @@ import signal
 import sys
 
 PRELOAD = "PYTEST_SANITIZE_PRELOAD"  # The command's LD_PRELOAD, which the keeper must not have itself.
+ABANDON = 12  # SIGUSR2 on Linux: end the child and all the rest.
 _SET_PDEATHSIG, _SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -77,6 +78,15 @@ def tell(status_file: str, line: str) -> None:
     os.close(descriptor)
 
 
+def told(status_file: str) -> dict[str, int]:
+    """The child's id under "started", and then its status under "ended"."""
+    try:
+        with open(status_file) as file:
+            return {word: int(number) for word, number in map(str.split, file)}
+    except FileNotFoundError:
+        return {}
+
+
 def _main(status_file: str, directory: str, parent: str, *words: str) -> None:
     def abandon(number: int, frame: object) -> None:
         end_descendants()
@@ -87,14 +97,14 @@ def _main(status_file: str, directory: str, parent: str, *words: str) -> None:
         os._exit(1)
 
     adopt_orphans()
-    signal.signal(signal.SIGUSR2, abandon)
-    signal_when_orphaned(signal.SIGUSR2, int(parent))
+    signal.signal(ABANDON, abandon)
+    signal_when_orphaned(ABANDON, int(parent))
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT):
         signal.signal(number, lambda number, frame: None)  # These are for the child, which shares our group.
     env = dict(os.environ)
     if preload := env.pop(PRELOAD):
         env["LD_PRELOAD"] = preload
-    child = os.posix_spawnp(words[0], words, env)
+    child = os.posix_spawnp(words[0], words, env, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ))
     tell(status_file, f"started {child}")
     tell(status_file, f"ended {keep(child)}")
 
