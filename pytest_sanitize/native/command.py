@@ -17,6 +17,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_sanitize import keeper
 from pytest_sanitize.errors import SanitizeError
 from pytest_sanitize.instrument import binaries, elf
 from pytest_sanitize.instrument.flags import compiled_tools
@@ -25,7 +26,7 @@ from pytest_sanitize.instrument.toolchain import find_toolchain, runtimes
 from pytest_sanitize.model import Binary, Finding, Frame, Tool
 from pytest_sanitize.native.watch import Instruments, Watch, end, end_families, family_of
 from pytest_sanitize.parse.log import startup_hint
-from pytest_sanitize.run import keeper, orphans
+from pytest_sanitize.run import orphans
 from pytest_sanitize.run.shim import build_shim
 from pytest_sanitize.settings import Settings
 

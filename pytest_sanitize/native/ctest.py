@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Mapping
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -22,18 +23,21 @@ def declared_tests(build: Path, source: Path, environment: Mapping[str, str]) ->
     listing = _listing(build, environment)
     targets = {str(path): target for target in cmake.targets(build) for path in target.artifacts}
     graph = listing.get("backtraceGraph", {})
+
+    @cache  # Discovery declares thousands of tests that differ only in name.
+    def place(backtrace: int | None, home: Path | None, working: str) -> tuple[Path, int | None, Path]:
+        anchor, line = _declaration(graph, backtrace)
+        if anchor is None or not anchor.is_relative_to(source) or anchor.is_relative_to(build):
+            anchor, line = _nearest_list(home or build / working, build, source), None
+        return anchor, line, build / working
+
     tests = []
     for entry in listing["tests"]:
         properties = {item["name"]: item["value"] for item in entry.get("properties", ())}
         command = tuple(entry.get("command", ()))
-        directory = Path(properties.get("WORKING_DIRECTORY") or build)
         target = next((targets[word] for word in command if word in targets), None)
-        anchor, line = _declaration(graph, entry.get("backtrace"))
-        if anchor is None or not anchor.is_relative_to(source) or anchor.is_relative_to(build):
-            anchor, line = _nearest_list(target.directory if target else directory, build, source), None
-        tests.append(
-            _test(entry["name"], command, anchor, line, build / directory, target.sources if target else (), properties)
-        )
+        where = place(entry.get("backtrace"), target and target.directory, properties.get("WORKING_DIRECTORY", ""))
+        tests.append(_test(entry["name"], command, *where, target.sources if target else (), properties))
     return tests
 
 
@@ -134,6 +138,7 @@ def _test(
     )
 
 
+@lru_cache
 def python_pattern(pattern: str) -> str:
     """CMake's expressions have no classes such as `\\d` and no counts in braces, and `$` is the very end."""
 

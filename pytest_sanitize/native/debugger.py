@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -22,6 +23,11 @@ from pytest_sanitize.tools.environment import LOGS
 _PROMPT = "(pytest-sanitize-gdb) "
 _QUIET = ("confirm off", "print thread-events off", "print inferior-events off", "debuginfod enabled off")
 _PLAIN = ("pagination off", "width 0", "editing off", "style enabled off", f"prompt {_PROMPT}")
+_CHATTER = re.compile(
+    r"^(Reading symbols from|\(No debugging symbols|Function .* not defined|\[Thread debugging|Using host libthread_db"
+    r"|process \d+ is executing).*\n",
+    re.MULTILINE,
+)
 _BATCH = (
     ("Stacks of all threads", "thread apply all backtrace 200"),
     ("Frame", "frame"),
@@ -108,7 +114,7 @@ def _drive(command: Sequence[str], directory: str, environment: dict[str, str]) 
         if gdb.expect_exact([_PROMPT.strip(), pexpect.EOF]):
             raise SanitizeError(f"gdb ended early:\n{gdb.before}", "run it without --batch to see why")
         text = str(gdb.before).replace("\r\n", "\n").strip()
-        print(text, flush=True)
+        print(_CHATTER.sub("", text), flush=True)
         return text
 
     try:

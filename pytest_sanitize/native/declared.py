@@ -55,6 +55,8 @@ class DeclaredTest:
 
     @property
     def only_runs_pytest(self) -> bool:
+        if not any("pytest" in word or "py.test" in word for word in self.command):
+            return False
         words = list(self.command)
         if words[1:3] == ["-E", "env"] or [Path(word).name for word in words[:1]] == ["env"]:
             words = words[3:] if words[1:2] == ["-E"] else words[1:]

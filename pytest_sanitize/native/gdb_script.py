@@ -11,7 +11,17 @@ import gdb  # type: ignore
 FATAL = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL")
 # Every sanitizer calls this on the guilty thread, once its report is written.
 REPORT_HOOK = "__sanitizer_report_error_summary"
+RUNTIME = re.compile(r"__(sanitizer|asan|ubsan|tsan|msan)(::|_report|_handle)")
 DEEPEST = 2000
+
+
+class RuntimeFolder:
+    """Leaves the frames that write a sanitizer's report out of backtraces. `backtrace -no-filters` shows them."""
+
+    name, priority, enabled = "pytest-sanitize", 100, True
+
+    def filter(self, frames: Any) -> Any:
+        return (frame for frame in frames if not RUNTIME.match(frame.inferior_frame().name() or ""))
 
 
 def own_frame(setup: Any) -> Any:
@@ -46,6 +56,8 @@ def last_report(logs: str) -> str:
 
 def run_to_finding(setup: Any) -> None:
     stops: Any = []
+    gdb.frame_filters[RuntimeFolder.name] = RuntimeFolder()
+    gdb.execute("set filename-display absolute")
     gdb.events.stop.connect(stops.append)
     gdb.execute("handle all nostop noprint pass", to_string=True)
     gdb.execute(f"handle {' '.join(FATAL)} stop print", to_string=True)

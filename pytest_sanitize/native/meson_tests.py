@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from pytest_sanitize.errors import SanitizeError
 from pytest_sanitize.instrument import meson
 from pytest_sanitize.native.declared import Change, DeclaredTest, Expectation
+from pytest_sanitize.textfile import read_text
 
 SKIP_STATUS = 77
 ERROR_STATUS = 99
@@ -19,11 +21,14 @@ _SEARCH_PATHS = ("LD_LIBRARY_PATH", "PATH", "PYTHONPATH")  # Introspection shows
 def declared_tests(build: Path, source: Path) -> list[DeclaredTest]:
     entries = meson.introspect(build, "tests")
     targets = {str(path): target for target in meson.targets(build) for path in target.artifacts}
+    declarations = _declarations(build)
     tests = []
     for entry, should_fail in zip(entries, _should_fail(build, len(entries)), strict=True):
         command = tuple(entry["cmd"])
         target = next((targets[str(build / word)] for word in command if str(build / word) in targets), None)
         anchor = (target.directory if target else source) / "meson.build"
+        if (files := declarations.get(entry["name"])) and anchor not in files:
+            anchor = files[0]
         tests.append(
             DeclaredTest(
                 entry["name"],
@@ -48,6 +53,16 @@ def declared_tests(build: Path, source: Path) -> list[DeclaredTest]:
             )
         )
     return tests
+
+
+def _declarations(build: Path) -> dict[str, list[Path]]:
+    """Meson does not say where a test is declared, but a name that is spelled out can be found."""
+    files: dict[str, list[Path]] = {}
+    for path in map(Path, meson.introspect(build, "buildsystem_files")):
+        if path.name == "meson.build" and path.is_file():
+            for name in re.findall(r"\btest\s*\(\s*'([^']*)'\s*,", read_text(path)):
+                files.setdefault(name, []).append(path)
+    return files
 
 
 class _Inert:

@@ -19,7 +19,8 @@ from pytest_sanitize.native.rulings import Ruling, rule_on_command
 from pytest_sanitize.native.stage import Stage
 from pytest_sanitize.native.suites import Suite
 from pytest_sanitize.native.surroundings import Surroundings
-from pytest_sanitize.native.watch import Watch
+from pytest_sanitize.native.watch import Watch, adopted
+from pytest_sanitize.settings import Isolation
 
 DEFAULT_SECONDS = 1500.0  # CTest's.
 VALGRIND_SLOWDOWN = 10
@@ -42,7 +43,8 @@ class Runner:
         for name in test.required_files:
             if not (test.directory / name).exists():
                 raise SanitizeError(f"the required file {name} does not exist", "make it, or drop REQUIRED_FILES")
-        _check_program(test)
+        if not suite.cases:  # Otherwise it has just listed them.
+            _check_program(test)
 
     def run(self, suite: Suite, case: Case | None, upcoming: Iterable[Case] | None, limit: float | None) -> Ruling:
         """`upcoming` is None when nothing may be run along with the case. `limit` is the user's own timeout."""
@@ -94,7 +96,10 @@ class Runner:
     def _perform_helper(
         self, test: DeclaredTest, added: Sequence[str] = (), on_demand: bool = True
     ) -> tuple[Ruling, Sequence[int]]:
+        earlier = adopted()
         ruling, survivors = self._perform(test, () if on_demand else added, self._timeout(test, self._settings.timeout))
+        if self._settings.isolation is not Isolation.NONE:  # Servers overwrite their environment with a title.
+            survivors = sorted(adopted() - earlier)
         if test.sets_up:
             self._around.spare(survivors)
         if on_demand:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -52,7 +53,7 @@ class Lister:
         self._instruments = without_valgrind(instruments)
         self._base = base
         self._executables = executables
-        self._frameworks: dict[Path, Framework | None] = {}
+        self._frameworks: dict[str, Framework | None] = {}
         self._listings: dict[object, list[Case] | _Unlisted] = {}
 
     def suites(self, tests: Sequence[DeclaredTest]) -> list[Suite]:
@@ -76,7 +77,8 @@ class Lister:
                             names[shared].setdefault(case.name, []).append(case)
                     named = names[shared].get(single, ())
                     if named and (test.disabled or not any(case.disabled for case in named)):
-                        suites.setdefault(shared, replace(suite, name=Path(suite.head[-1]).name, isolated=True))
+                        if shared not in suites:
+                            suites[shared] = replace(suite, name=Path(suite.head[-1]).name, isolated=True)
                         cases = {case.key: replace(case, disabled=test.disabled) for case in named}
                         discovered.setdefault(shared, {}).update(cases)
                         continue
@@ -98,9 +100,9 @@ class Lister:
         for index, word in enumerate(test.command, 1):
             if word.startswith("-"):
                 continue
-            path = test.directory / word
+            path = os.path.join(test.directory, word)
             if path not in self._frameworks:
-                self._frameworks[path] = framework_of(path)
+                self._frameworks[path] = framework_of(Path(path))
             if framework := self._frameworks[path]:
                 arguments = framework.split(test.command[index:])
                 added = framework.split(self._instruments.settings.native_args).others

@@ -13,8 +13,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pytest_sanitize import keeper
 from pytest_sanitize.model import Finding, Frame, Tool
-from pytest_sanitize.run import keeper, startup
+from pytest_sanitize.run import startup
 from pytest_sanitize.run.evidence import Evidence, is_fatal, is_running
 from pytest_sanitize.run.records import HANG_SIGNAL
 from pytest_sanitize.settings import Leaks, Settings
@@ -68,9 +69,8 @@ class Watch:
         return findings if self._instruments.settings.leaks is Leaks.INDIRECT else _without_indirect_leaks(findings)
 
     def survivors(self) -> list[int]:
-        """What it left running. Orphans go to this process or, in a worker, to the keeper above it."""
-        adopted = {*keeper.children(os.getpid()), *keeper.children(os.getppid())} - {os.getpid()}
-        return [pid for pid in sorted(adopted) if was_started_in(pid, self.scratch)]
+        """What it left running, as far as that still has our environment."""
+        return [pid for pid in sorted(adopted()) if was_started_in(pid, self.scratch)]
 
     def started(self) -> list[Path]:
         """Every program that ran, and every library that was loaded."""
@@ -131,12 +131,22 @@ def family_of(pid: int) -> list[psutil.Process]:
         return []
 
 
+def adopted() -> set[int]:
+    """Orphans go to this process or, in a worker, to the keeper above it."""
+    return set(filter(is_running, {*keeper.children(os.getpid()), *keeper.children(os.getppid())} - {os.getpid()}))
+
+
 def was_started_in(pid: int, directory: Path) -> bool:
     """Whether a running process comes from a `Watch` in or below the directory."""
-    try:
-        return os.fsencode(f"{STARTED}={directory}/") in Path(f"/proc/{pid}/environ").read_bytes()
-    except OSError:
-        return False
+    for _ in range(20):
+        try:
+            environment = Path(f"/proc/{pid}/environ").read_bytes()
+        except OSError:
+            return False
+        if environment or not is_running(pid):
+            return os.fsencode(f"{STARTED}={directory}/") in environment
+        time.sleep(0.01)  # It reads as empty in the middle of an exec.
+    return False
 
 
 def end_families(pids: Iterable[int]) -> None:

@@ -35,3 +35,11 @@ def test_debug_stops_at_valgrinds_finding(sandbox, project):
 def test_debug_says_when_there_is_nothing_to_stop_at(sandbox, project):
     shown = sandbox.command(project, "debug", "--sanitize=asan", "meson.build::passes", "--batch")
     assert (shown.status, "no finding to stop at" in shown.output) == (0, True), shown.output
+
+
+def test_a_test_belongs_to_the_directory_that_declares_it(sandbox, project):
+    (project / "inner").mkdir()
+    (project / "inner" / "meson.build").write_text("test('inner', probe, args: ['exit', '0'])\n")
+    with (project / "meson.build").open("a") as recipe:
+        recipe.write("subdir('inner')\n")
+    assert sandbox.collected(project, "asan", "inner") == ["inner/meson.build::inner"]

@@ -71,7 +71,9 @@ class Sandbox:
 
     def pytest(self, cwd: Path, tools: str, *arguments: str, **variables: str) -> Result:
         report = Path(tempfile.mkdtemp(dir=self.directory), "report.json")
-        options = [f"--sanitize={tools}", f"--sanitize-report={report}", "--sanitize-reruns=0", "-Werror"]
+        options = [f"--sanitize={tools}", f"--sanitize-report={report}", "-Werror"]
+        if not any("--sanitize-repeat" in argument for argument in arguments):
+            options.append("--sanitize-reruns=0")
         return self._run(["pytest", *options, *arguments], cwd, report, "", **variables)
 
     def collected(self, cwd: Path, tools: str, *arguments: str) -> list[str]:

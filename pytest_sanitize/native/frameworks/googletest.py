@@ -83,7 +83,8 @@ class GoogleTest:
                 outcome, message = Outcome.SKIPPED, text_of(element.find("skipped")).partition("\n")[2]
             else:
                 outcome, message = Outcome.PASSED, ""
-            finished[key] = CaseResult(outcome, message, output, number(element.get("time")))
+            if key not in finished or outcome is Outcome.FAILED:  # Two files may each define a case of one name.
+                finished[key] = CaseResult(outcome, message, output, number(element.get("time")))
         if not (finished or stray):
             return printed
         return Transcript(finished, None, "\n".join(stray).strip() or printed.stray, printed.last_output)
