@@ -51,6 +51,9 @@ class Watch:
         self.environment = {**launch.env, STARTED: str(self.scratch / "started")}
         if launch.prefix and startup.directory:
             self.environment[startup.READY] = ""  # A Python that it starts is under Valgrind already.
+        if Tool.LSAN in instruments.settings.tools and Tool.ASAN not in instruments.settings.tools:
+            # LSan's own runtime does not intercept strdup and its kin, and the fast unwinder gets lost in them.
+            self.environment["LSAN_OPTIONS"] = f"fast_unwind_on_malloc=0:{launch.env['LSAN_OPTIONS']}"
         for name in ("ASAN_OPTIONS", "LSAN_OPTIONS", "TSAN_OPTIONS"):
             if own_status and name in launch.env:
                 self.environment[name] += ":exitcode=0"

@@ -68,3 +68,8 @@ def test_msan_finds_an_uninitialised_value_with_clang(sandbox):
     result = sandbox.pytest(sandbox.project("memory", ONE_TEST, {"check.c": source}), "msan")
     (finding,) = result.findings("::check")
     assert (finding["tool"], finding["location"]["line"]) == ("msan", 4)
+
+
+def test_lsan_alone_gives_the_line_of_a_leak_through_libc(sandbox):
+    project = sandbox.project("leaky", "add_executable(probe probe.c)\nadd_test(NAME leak COMMAND probe leak)")
+    assert [finding["location"]["line"] for finding in sandbox.pytest(project, "lsan").findings("::leak")] == [16]
