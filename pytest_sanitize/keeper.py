@@ -9,6 +9,8 @@ import ctypes
 import os
 import signal
 import sys
+from io import FileIO
+from os import listdir  # By name, like FileIO: workers call `children` while a test's mocks are in place.
 
 PRELOAD = "PYTEST_SANITIZE_PRELOAD"  # The command's LD_PRELOAD, which the keeper must not have itself.
 ABANDON = 12  # SIGUSR2 on Linux: end the child and all the rest.
@@ -35,18 +37,18 @@ def adopt_orphans() -> None:
 def children(pid: int) -> list[int]:
     found: list[int] = []
     try:
-        for task in os.listdir(f"/proc/{pid}/task"):
-            with open(f"/proc/{pid}/task/{task}/children", "rb", buffering=0) as file:
-                found += map(int, file.read().split())
+        for task in listdir(f"/proc/{pid}/task"):
+            with FileIO(f"/proc/{pid}/task/{task}/children") as file:
+                found += map(int, file.readall().split())
     except OSError:  # A thread ended meanwhile, or the kernel lacks these files.
-        return [int(name) for name in os.listdir("/proc") if name.isdigit() and _parent(name) == pid]
+        return [int(name) for name in listdir("/proc") if name.isdigit() and _parent(name) == pid]
     return found
 
 
 def _parent(pid: str) -> int | None:
     try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            return int(file.read().rpartition(b")")[2].split()[1])
+        with FileIO(f"/proc/{pid}/stat") as file:
+            return int(file.readall().rpartition(b")")[2].split()[1])
     except (OSError, IndexError):
         return None
 

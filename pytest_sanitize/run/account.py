@@ -63,6 +63,8 @@ def _tool_notes(plan: Plan, remarks: Sequence[Remarks]) -> Iterator[str]:
         threaded = sum(each.threaded for each in remarks)
         gil = "on" if any(each.gil for each in remarks if each.python_tests) else "off"
         yield f"{threaded:,} of {python_tests:,} tests ran two or more threads; the GIL was {gil}"
+        if gil == "off" and Tool.TSAN not in plan.instrumented.interpreter_tools:
+            yield "warning: TSan cannot see this interpreter's locks, so what only they guard is reported as a race"
         if not threaded:
             yield "warning: a suite that runs one thread shows nothing about races; try pytest-run-parallel"
     left_out = [(entry, count) for each in remarks for entry, count in each.left_out.items()]

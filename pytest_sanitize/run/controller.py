@@ -33,7 +33,13 @@ class Controller:
         self._plan, self._memory = plan, memory
         self._logs = Path(os.environ[startup.LOGS])
         under_xdist = self._logs.name != "logs"
-        self._birth = Birth(dict(os.environ), template.thread_count(), _pipes() if under_xdist else (), template.Seed())
+        self._birth = Birth(
+            dict(os.environ),
+            template.thread_count(),
+            _pipes() if under_xdist else (),
+            template.Seed(),
+            self._on_interrupt,
+        )
         self._routes = internals.route_hooks(config)
         self._witness = Witness(plan, self._logs)
         self._remarks = Remarks()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import os
+import signal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -37,6 +38,7 @@ class Birth:
     threads: int
     pipes: tuple[int, ...]  # xdist's, on which a fork must stay silent.
     seed: template.Seed
+    on_interrupt: object  # The controller's signal handler.
 
 
 class Crew:
@@ -126,6 +128,9 @@ class Crew:
 
     def _fork_template(self, flavour: Flavour) -> None:
         def prepare() -> None:
+            for number, usual in ((signal.SIGINT, signal.default_int_handler), (signal.SIGTERM, signal.SIG_DFL)):
+                if signal.getsignal(number) == self._birth.on_interrupt:
+                    signal.signal(number, usual)
             for pipe in self._birth.pipes:
                 with open(os.devnull, "r+b") as null:
                     os.dup2(null.fileno(), pipe)

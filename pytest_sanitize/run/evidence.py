@@ -39,7 +39,7 @@ class _Addition:
 class Evidence:
     def __init__(self, logs: Path, owns: Callable[[Frame], bool] = lambda frame: True) -> None:
         self.logs = logs
-        self.unparsed = ""  # The last sanitizer output that held no finding, such as a failure to start.
+        self.unparsed = ""  # The last sanitizer output that was no finding, such as a failure to start.
         self._owns = owns
         self._offsets: dict[str, int] = {}
 
@@ -65,7 +65,7 @@ class Evidence:
         complaints = self.logs / COMPLAINTS
         said = self.unparsed + (complaints.read_text(errors="replace") if complaints.exists() else "")
         self.unparsed = ""
-        notes = filter(None, [startup_hint(f"{said}\n{stderr}") or said.strip()[-600:]])
+        notes = filter(None, [said[max(0, said.find("CHECK failed")) :].strip("=\n ")[:400], startup_hint(f"{said}\n{stderr}")])
         return replace(finding, notes=(*finding.notes, *notes))
 
     def hang(self, pid: int, message: str) -> Finding:
@@ -96,9 +96,10 @@ class Evidence:
             from pytest_sanitize.parse.log import parse_text
 
             findings = parse_text(_COMMAND.sub("", addition.text))
-            if not findings:
-                self.unparsed = addition.text
-            elif (history := self.logs / f"block.{addition.pid}").exists():
+            self.unparsed = (
+                addition.text.rpartition("\x1ecommand ")[2].partition("\n")[2] if findings else addition.text
+            )
+            if findings and (history := self.logs / f"block.{addition.pid}").exists():
                 findings[-1] = records.with_block_history(findings[-1], history.read_text(errors="surrogateescape"))
                 history.unlink()
         if not descendant:

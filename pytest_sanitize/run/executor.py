@@ -35,6 +35,10 @@ from pytest_sanitize.run.shim.calls import Shim
 _LOCAL_PLUGINS = ("session", "logging-plugin", "syrupy")
 # Reports are made while a test's mocks of `os` are still in place.
 _getpid, _listdir, _stat = os.getpid, os.listdir, os.stat
+_NOT_COLLECTED = (
+    "a spawned worker did not collect the test that it was to run\n"
+    "  remedy: make the suite collect the same tests every time, or use --sanitize-isolation=none"
+)
 _LOST_REPORT = Finding(
     "process", "lost-report", "a sanitizer made a report, which could not be written", notes=("Is TMPDIR's disk full?",)
 )
@@ -95,6 +99,7 @@ class Executor:
         self._config.pluginmanager.register(self._orphans)
         self._restorers: dict[int, Callable[[], None]] = {}
         self._reports = self._reports_so_far()
+        self._teardown_errors: list[dict[str, Any]] = []
         self._libraries = -1
         self._expected: int | None = None
         self._last: pytest.Item | None = None
@@ -110,7 +115,7 @@ class Executor:
         item = self._items[job.index]
         self._line.send(Started())
         if item is None:
-            return Interrupted(traceback="a new process collected other tests; their ids must not vary between runs")
+            return Interrupted(_NOT_COLLECTED, pytest.ExitCode.USAGE_ERROR)
         self._troubled = self._paused = self._subtest_failed = False
         self._link.alone = job.alone
         threads = self._threads_started()
@@ -156,21 +161,24 @@ class Executor:
 
     def finish(self) -> Farewell:
         """Tear down the fixtures that are still set up."""
-        capture = self._config.pluginmanager.get_plugin("capturemanager")
-        error = None
-        if self._last is not None:
-            with capture.item_capture("teardown", self._last) if capture else nullcontext():
-                call = pytest.CallInfo.from_call(lambda: internals.tear_down_for(self._session, None), "teardown")
-            if call.excinfo:
-                error = relay.pack_report(self._config, pytest.TestReport.from_item_and_call(self._last, call))
+        self._tear_down_for(None)
         self._note_libraries()
         findings = [*self._orphans.after_all(), *((-1, finding) for finding in self._link.reported)]
         self._link.reported.clear()
-        return Farewell(error, tuple(findings))
+        return Farewell(tuple(self._teardown_errors), tuple(findings))
+
+    def _tear_down_for(self, item: pytest.Item | None) -> None:
+        if self._last is not None:
+            capture = self._config.pluginmanager.get_plugin("capturemanager")
+            with capture.item_capture("teardown", self._last) if capture else nullcontext():
+                call = pytest.CallInfo.from_call(lambda: internals.tear_down_for(self._session, item), "teardown")
+            if call.excinfo:
+                report = pytest.TestReport.from_item_and_call(self._last, call)
+                self._teardown_errors[:] = [*self._teardown_errors[:9], relay.pack_report(self._config, report)]
 
     def _prepare(self, job: Job, item: pytest.Item) -> None:
         if self._expected not in (None, job.index):
-            internals.tear_down_for(self._session, item)
+            self._tear_down_for(item)
         self._expected = job.index if job.next == SAME_TEST else job.next
         self._last = item
         if job.index in self._restorers:

@@ -124,6 +124,10 @@ class RemoteWorker:
 
     def result(self, job: Job, item: pytest.Item, timeout: float | None) -> Attempt | None:
         attempt = Attempt(item, fresh=not self.ran)
+        with self._witness.keeping(attempt):
+            return self._follow(attempt, job, timeout)
+
+    def _follow(self, attempt: Attempt, job: Job, timeout: float | None) -> Attempt | None:
         deadline = None if timeout is None else time.monotonic() + timeout
         started = False
         while True:

@@ -72,7 +72,8 @@ class InlineWorker:
             self._routes.update(controllers)
             journal.write(self._journal, journal.Entry())
         if isinstance(event, Interrupted):
-            interrupt(event)
+            with self._witness.keeping(attempt):
+                interrupt(event)
         attempt.finished = event
         return attempt
 

@@ -64,8 +64,8 @@ def twin(item: pytest.Item) -> pytest.Item:
     return copy.copy(item)
 
 
-def rename(node: pytest.Collector, nodeid: str) -> None:
-    """No hook can give an id to a file outside the rootdir."""
+def rename(node: pytest.Collector | pytest.Item, nodeid: str) -> None:
+    """No hook can give a node its id."""
     private: Any = node
     if hasattr(node, "_id"):  # From pytest 9.2.
         private._id = type(private._id).parse(nodeid)

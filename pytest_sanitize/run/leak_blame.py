@@ -90,4 +90,4 @@ def _describe(leaks: Sequence[Leak]) -> str:
     types = Counter(leak.type_name for leak in leaks if leak.type_name)
     what = f" (Python {', '.join(name for name, _ in types.most_common(3))})" if types else ""
     how = "" if any(leak.direct for leak in leaks) else " indirectly"
-    return f"{total:,} bytes in {count:,} block{'s' * (count != 1)}{what} lost{how} on each run"
+    return f"{total:,} bytes in {count:,} block{'s' * (count != 1)}{what} lost{how}"

@@ -130,7 +130,7 @@ class LsanProbe:
         return text
 
     def _leak(self, tag: int, direct: bool, trace: int, type_name: str | None, sizes: list[int]) -> Leak:
-        frames = records.frames(self._shim.trace_text(trace)) if trace >= 0 else ()
+        frames = records.allocation_frames(self._shim.trace_text(trace)) if trace >= 0 else ()
         distinct = tuple(sorted(set(sizes)))
         return Leak(tag, direct, distinct, len(sizes), sum(sizes), type_name, frames, tag in self._project_ran)
 

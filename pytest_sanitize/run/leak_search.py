@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pytest_sanitize.model import Finding, Tool
 from pytest_sanitize.run.attempt import Attempt
@@ -16,6 +17,7 @@ from pytest_sanitize.run.trial import Trial
 from pytest_sanitize.run.witness import Witness
 
 _BATCH_SECONDS, _BATCH_PER_CHECK = 3.0, 25  # A batch lasts this long, or that many times as long as a check.
+_UNCONFIRMED = "The test does not pass twice in one process, so this is from one run, and may be one-time set-up."
 CANNOT_CHECK = (
     "leaks could not be checked: LeakSanitizer needs ptrace, which a debugger, strace or the container withholds\n"
     "  remedy: run without the debugger, allow ptrace (docker run --cap-add SYS_PTRACE), or use --sanitize=valgrind"
@@ -131,10 +133,16 @@ class LeakSearch:
             self._blame_death(killer, attempts[-1])
             return self._trace([trial for trial in trials if trial is not killer])
         leaks, _ = self._check()
-        return {
-            trial.index: self._blame.of_lsan([leak for leak in leaks if leak.tag == trial.index + 1], trial.item)
-            for trial in trials
-        }
+        found = {trial.index: self._blamed(leaks, trial) for trial in trials}
+        for trial in trials:
+            if not found[trial.index] and _runs_only_once(trial, attempts):
+                self._crew.run_alone([replace(self._jobs([trial])[1], next=None)])
+                certain = (finding for finding in self._blamed(self._check()[0], trial) if not finding.notes)
+                found[trial.index] = [replace(finding, notes=(_UNCONFIRMED,)) for finding in certain]
+        return found
+
+    def _blamed(self, leaks: Sequence[Leak], trial: Trial) -> list[Finding]:
+        return self._blame.of_lsan([leak for leak in leaks if leak.tag == trial.index + 1], trial.item)
 
     def _narrow(self, trials: Sequence[Trial]) -> dict[int, list[Finding]]:
         """Valgrind cannot say when a block was allocated, so halve the suspects while they leak on a second run."""
@@ -144,18 +152,23 @@ class LeakSearch:
             }
         self._crew.run_alone(_chain(trials))
         self._check()
-        self._go_on(_chain(trials))
-        if self._crew.current and self._crew.current.alive and not self._check()[1]:
+        attempts = self._go_on(_chain(trials))
+        repeated = all(each.finished for each in attempts) and not any(
+            _runs_only_once(each, attempts) for each in trials
+        )
+        if attempts and repeated and not self._check()[1]:
             return {}
         half = len(trials) // 2
         return self._narrow(trials[:half]) | self._narrow(trials[half:])
 
     def _bracket(self, trial: Trial) -> list[Finding]:
         """What one run leaks, in a worker that has just run the same test."""
-        self._check()
+        first = self._check()[1]
         attempts = self._go_on(self._jobs([trial])[:1])
         if attempts and not attempts[-1].finished:
             self._blame_death(trial, attempts[-1])
+        elif _runs_only_once(trial, attempts):
+            return [replace(finding, notes=(_UNCONFIRMED,)) for finding in first]
         return self._check()[1]
 
     def _go_on(self, jobs: Sequence[Job]) -> list[Attempt]:
@@ -173,6 +186,12 @@ class LeakSearch:
     def _blame_death(trial: Trial, attempt: Attempt) -> None:
         trial.add(attempt)
         trial.notes.append("its process died when the test was run again in it, to check for leaks")
+
+
+def _runs_only_once(trial: Trial, attempts: Sequence[Attempt]) -> bool:
+    """Whether a test that passed fails or skips when it runs again, and so may not reach its leak."""
+    passed = trial.shown is not None and not trial.shown.failed
+    return passed and any(each.failed or each.skipped for each in attempts if each.item is trial.item)
 
 
 def _chain(trials: Sequence[Trial]) -> list[Job]:

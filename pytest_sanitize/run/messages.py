@@ -105,7 +105,7 @@ class LeaksChecked:
 
 @dataclass(frozen=True)
 class Farewell:
-    teardown_error: Any = None  # A serialized report.
+    teardown_errors: tuple[dict[str, Any], ...] = ()  # Serialized reports.
     findings: tuple[tuple[int, Finding], ...] = ()  # By the index of the test that they belong to.
     carried: dict[str, Any] = field(default_factory=dict)
 

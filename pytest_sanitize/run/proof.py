@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,11 +74,10 @@ def is_required(plan: Plan) -> bool:
 def is_narrowed(config: pytest.Config, plan: Plan) -> bool:
     """By the user, that is: a selection that the project's own configuration makes is its whole suite."""
     words = [*plan.args, *shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))]
-    short = "".join(word[1:4] for word in words if word.startswith("-") and not word.startswith("--"))
-    by_option = (config.option.keyword and "k" in short) or (config.option.markexpr and "m" in short)
-    by_path = config.args_source is pytest.Config.ArgsSource.ARGS and any(
-        "::" in each or (plan.invocation_dir / each).is_file() for each in config.args
+    by_option = any(re.match(r"-[vqxsl]*[km]", word) for word in words) and (
+        config.option.keyword or config.option.markexpr
     )
+    by_path = any(each in words and ("::" in each or (plan.invocation_dir / each).is_file()) for each in config.args)
     return bool(by_option or by_path or config.getoption("lf", False) or plan.settings.shard)
 
 

@@ -49,14 +49,13 @@ class Publisher:
         item, reports = trial.item, trial.shown.reports
         self.announce(trial)
         findings = list(trial.findings.values())
-        its_verdict = verdict(trial.runs, trial.failures, trial.after)
-        if its_verdict is Verdict.FLAKY and self._plan.settings.flaky_passes:
+        if self._plan.settings.flaky_passes and verdict(trial.runs, trial.failures, trial.after) is Verdict.FLAKY:
             findings = [replace(finding, warning=True) if finding.fails else finding for finding in findings]
             for report in reports:
                 if report.failed:
                     report.outcome, report.longrepr = "passed", None
         carrier = self._apply(trial, findings) or next((each for each in reports if each.failed), reports[-1])
-        result = self._result(trial, its_verdict, findings)
+        result = self._result(trial, findings)
         reproduce = self._triage.command(*trial.after, item.nodeid) if trial.failures else ""
         if trial.after:
             findings = [replace(finding, reproduce=reproduce) for finding in findings]
@@ -117,11 +116,12 @@ class Publisher:
         elif expectations and report.passed:
             if strict := next((each for each in expectations if each.strict), None):
                 report.outcome, report.longrepr = "failed", f"[XPASS(strict)] no finding occurred. {strict.reason}"
+                trial.failures, trial.fresh_failures = trial.runs, trial.fresh_runs
             else:
                 report.wasxfail = expectations[0].reason
         return None
 
-    def _result(self, trial: Trial, its_verdict: Verdict | None, findings: Sequence[Finding]) -> TestResult:
+    def _result(self, trial: Trial, findings: Sequence[Finding]) -> TestResult:
         assert trial.shown is not None
         outcome, message = _outcome(trial.shown.reports)
         file, line, _ = trial.item.location
@@ -129,7 +129,7 @@ class Publisher:
             run=self._plan.run.name,
             nodeid=trial.item.nodeid,
             outcome=outcome,
-            verdict=its_verdict,
+            verdict=verdict(trial.runs, trial.failures, trial.after),
             runs=trial.runs,
             failures=trial.failures,
             interval=interval(trial.failures - trial.triggered, trial.runs - trial.triggered),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import signal
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from pytest_sanitize.model import Finding, Frame, Role, Stack
 from pytest_sanitize.parse.faulthandler import python_stacks
@@ -39,6 +40,13 @@ def frames(text: str) -> tuple[Frame, ...]:
     matches = (re.fullmatch(r"([0-9a-f]+) (.*)", line) for line in lines)
     found = (Frame(module=match[2] or None, offset=int(match[1], 16)) for match in matches if match)
     return tuple(frame for frame in found if not (frame.module or "").endswith("/libpytest_sanitize.so"))
+
+
+def allocation_frames(text: str) -> tuple[Frame, ...]:
+    """A stack that was taken inside ASan's allocator, from `malloc` or `free` on."""
+    found = frames(text)
+    inside = sum(1 for _ in takewhile(lambda frame: re.search(r"/lib(asan|clang_rt)[^/]*$", frame.module or ""), found))
+    return found[max(0, inside - 1) :]
 
 
 def _sections(text: str) -> list[tuple[str, str]]:
@@ -98,7 +106,7 @@ def death(status: int, stderr: str) -> Finding:
 
 def with_block_history(finding: Finding, text: str) -> Finding:
     """Put the shim's stacks of a block's allocation and freeing in place of ASan's."""
-    whole = {name: frames(body) for name, body in _sections(text)}
+    whole = {name: allocation_frames(body) for name, body in _sections(text)}
     return replace(
         finding, stacks=tuple(replace(each, frames=whole.get(each.role) or each.frames) for each in finding.stacks)
     )

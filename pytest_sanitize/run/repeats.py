@@ -25,7 +25,8 @@ class Repeats:
         self._soaking: list[tuple[Trial, float]] = []
         self._progress = Progress(config)
 
-    def count(self, trial: Trial, count: int, following: int | None) -> None:
+    def count(self, trial: Trial, count: int, following: int | None) -> bool:
+        """Returns whether the last run tore down the fixtures that the following test does not share."""
         began = time.monotonic()
         for done in range(1, count + 1):
             self._once(trial, following if done == count else SAME_TEST)
@@ -33,6 +34,7 @@ class Repeats:
                 break
             self._progress.show([trial], (time.monotonic() - began) / done * (count - done))
         self._progress.clear()
+        return done == count
 
     def begin_soak(self, trial: Trial, seconds: float, following: int | None) -> bool:
         """Run the test's first round. Returns whether `soak` will go on with it."""

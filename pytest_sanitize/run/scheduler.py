@@ -104,7 +104,10 @@ class Scheduler:
         self._in_progress.add(trial.index)
         if repeat.seconds is None:
             self._announce(trial)
-            self._repeats.count(trial, repeat.count or self._memory.runs_needed(trial.item), following)
+            count = repeat.count or self._memory.runs_needed(trial.item)
+            tidy = self._repeats.count(trial, count, following)
+            if not tidy and following is not None and self._crew.items[following].parent is not trial.item.parent:
+                self._retire(Stop(finalize=True))  # Or that teardown would be the following test's.
         if repeat.seconds is None or not self._repeats.begin_soak(trial, repeat.seconds, following):
             self._in_progress.remove(trial.index)
         self._publish_ready()
@@ -196,7 +199,11 @@ class Scheduler:
     def _confirm_leaks(self) -> None:
         if self.leaks and self.leaks.held:
             for trial in self.leaks.confirm():
-                if self._reruns.wanted(trial):
+                repeat = markers.repeat_of(trial.item, self._settings)
+                if repeat and repeat.count:
+                    for _ in range(repeat.count - 1 if self._crew.isolated else 0):
+                        trial.add(self.leaks.rerun(trial))
+                elif self._reruns.wanted(trial):
                     self._reruns.run(trial, rerun=partial(self.leaks.rerun, trial))
 
     def _announce(self, trial: Trial) -> None:
@@ -221,8 +228,8 @@ class Scheduler:
     def _on_farewell(self, farewell: Farewell) -> None:
         for index, finding in farewell.findings:
             self._witness.of_finished_test(finding, self._crew.items[index].nodeid if index >= 0 else None)
-        if farewell.teardown_error:
-            self._publisher.late_errors.setdefault(farewell.teardown_error["nodeid"], farewell.teardown_error)
+        for error in farewell.teardown_errors:
+            self._publisher.late_errors.setdefault(error["nodeid"], error)
 
 
 def _needs_lockstep(config: pytest.Config) -> bool:

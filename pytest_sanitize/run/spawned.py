@@ -25,6 +25,23 @@ def _only_conftests(
     return call([each for each in implementations if each.plugin_name.endswith("conftest.py")])
 
 
+def _by_place(
+    matched: Sequence[pytest.Item | None], collected: Sequence[pytest.Item], nodeids: Sequence[str]
+) -> list[pytest.Item | None]:
+    """Parameters such as a random number give other ids in each collection. Those pair up in order, by function."""
+    taken = set(map(id, matched))
+    spare: dict[str, deque[pytest.Item]] = defaultdict(deque)
+    for item in collected:
+        if id(item) not in taken:
+            spare[item.nodeid.partition("[")[0]].append(item)
+    items = list(matched)
+    for index, nodeid in enumerate(nodeids):
+        if items[index] is None and (candidates := spare[nodeid.partition("[")[0]]):
+            item = items[index] = candidates.popleft()
+            internals.rename(item, nodeid)
+    return items
+
+
 class Spawned:
     def __init__(self, config: pytest.Config, home: Home, requests: Path | None, under_tool: bool) -> None:
         self._home = home
@@ -56,9 +73,13 @@ class Spawned:
         for item in session.items:
             by_id[item.nodeid].append(item)
         items = [by_id[nodeid].popleft() if by_id[nodeid] else None for nodeid in self._home.nodeids]
+        if None in items:
+            items = _by_place(items, session.items, self._home.nodeids)
         if self._has_terminal:
             internals.swap_terminal(session.config, self._terminal)
         plan = link.connected().plan
+        if plan.shim:
+            Shim().rearm_ubsan()  # A test must also fail at a place that an import has reached.
         if Tool.VALGRIND in plan.settings.tools and plan.settings.checks_leaks and plan.shim and self._under_tool:
             ValgrindProbe(Shim()).check()  # Later checks show only what was lost since.
 

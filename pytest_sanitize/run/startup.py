@@ -9,6 +9,7 @@ from __future__ import annotations
 import marshal
 import os
 import sys
+from io import FileIO  # Not open(), which a test may have mocked.
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -109,7 +110,7 @@ def note_loaded(path: str) -> None:
         return
     _noted.add(path)
     try:
-        with open(os.path.join(directory, "loaded"), "ab", buffering=0) as file:
+        with FileIO(f"{directory}/loaded", "a") as file:
             file.write(os.fsencode(path) + b"\0")
     except OSError:
         pass  # The run is over, or it ends without this proof.
@@ -117,8 +118,8 @@ def note_loaded(path: str) -> None:
 
 def mapped() -> list[tuple[int, int, str]]:
     """The executable mappings that bear the name of one of the project's binaries."""
-    with open("/proc/self/maps", "rb") as maps:
-        lines = [line.split(None, 5) for line in maps.read().splitlines() if b" r-xp " in line]
+    with FileIO("/proc/self/maps") as maps:
+        lines = [line.split(None, 5) for line in maps.readall().splitlines() if b" r-xp " in line]
     found = [(fields[0].split(b"-"), os.fsdecode(fields[5])) for fields in lines if len(fields) == 6]
     names = _recipe["binary_names"]
     return [(int(span[0], 16), int(span[1], 16), path) for span, path in found if stem(path) in names]

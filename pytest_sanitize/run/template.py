@@ -8,6 +8,7 @@ import os
 import random
 import signal
 import sys
+import threading
 import time
 import traceback
 import warnings
@@ -23,6 +24,7 @@ from pytest_sanitize.run.messages import Stop
 from pytest_sanitize.run.shim.calls import Shim
 
 Serve = Callable[[], Stop]
+_THREAD_GRACE = 3.0
 
 
 class Seed:
@@ -70,8 +72,10 @@ def threads_remain(harmless: int) -> bool:
 def serve_forks(home: Home, requests: Path, seed: Seed, serve: Serve, check_threads: bool) -> None:
     """Fork a worker for each true request, until a false one."""
     keeper.adopt_orphans()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+    # Blocked, not ignored: the handlers that imports installed must reach the workers.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD))
+    if ignores_children := signal.getsignal(signal.SIGCHLD) is signal.SIG_IGN:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     channel: Channel[bool] = Channel(requests)
     parent = os.getpid()
     while True:
@@ -83,6 +87,9 @@ def serve_forks(home: Home, requests: Path, seed: Seed, serve: Serve, check_thre
         if not child:
             channel.close()
             keeper.signal_when_orphaned(signal.SIGKILL, parent)
+            if ignores_children:
+                signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             _live_as_fork(serve)
         keeper.tell(str(home.status), f"{'unsafe' if check_threads and threads_remain(1) else 'started'} {child}")
         keeper.tell(str(home.status), f"ended {keeper.keep(child)}")
@@ -93,13 +100,23 @@ def _live_as_fork(serve: Serve) -> NoReturn:
         inherited = _exit_handlers()
         internals.disown_finalizers()
         stop = serve()
-        if stop.finalize:
+        if stop.finalize and _threads_end():
             _drop_exit_handlers(inherited, keep_projects=stop.last)
             ctypes.pythonapi.Py_Exit(0)  # Runs destructors, where os._exit would not.
     except BaseException:
         traceback.print_exc()
         os._exit(3)
     os._exit(0)
+
+
+def _threads_end() -> bool:
+    """Shutdown waits for threads, and one may be waiting for a hook that runs only in the controller."""
+    deadline = time.monotonic() + _THREAD_GRACE
+    others = [each for each in threading.enumerate() if not each.daemon and each is not threading.current_thread()]
+    others = [each for each in others if "Executor" not in f"{each.name} {type(each).__name__}"]  # Shutdown ends those.
+    for thread in others:
+        thread.join(max(0.0, deadline - time.monotonic()))
+    return not any(thread.is_alive() for thread in others)
 
 
 def _exit_handlers() -> list[Callable[..., object]]:

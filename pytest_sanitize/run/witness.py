@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -49,6 +50,15 @@ class Witness:
 
     def of_finished_test(self, finding: Finding, nodeid: str | None) -> None:
         self._keep(self.triage.judge([finding], nodeid), "shutdown")
+
+    @contextmanager
+    def keeping(self, attempt: Attempt) -> Iterator[None]:
+        """An interrupted test is never reported, but what was found in it is."""
+        try:
+            yield
+        except BaseException:
+            self._keep(attempt.findings, "")
+            raise
 
     def _keep(self, findings: Iterable[Finding], when: str) -> None:
         for finding in findings:

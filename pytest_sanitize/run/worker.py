@@ -45,8 +45,6 @@ class Worker:
     def serve(self, routes: dict[str, internals.Route]) -> Stop:
         routes.clear()
         routes.update(self._executor.routes)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         self.send(Ready(self._prepare_output()))
         waiting = True
         while not isinstance(command := self._next(waiting), Stop):

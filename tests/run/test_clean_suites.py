@@ -195,3 +195,39 @@ def test_without_the_option_nothing_more_is_imported(suite):
         prelude="",
     )
     subprocess.run(PYTEST, cwd=suite.root, env=os.environ | suite.env, check=True)
+
+
+def test_what_imports_and_fixtures_do_to_the_process_holds_in_workers(suite):
+    suite.write("""
+        from unittest import mock
+        heard = []
+        signal.signal(signal.SIGTERM, lambda number, frame: heard.append(number))
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+
+        def test_handlers():
+            os.kill(os.getpid(), signal.SIGTERM)
+            assert heard and signal.getsignal(signal.SIGCHLD) is signal.SIG_IGN
+
+        def test_thread_that_waits_for_the_controller():
+            threading.Thread(target=threading.Event().wait).start()
+
+        class TestMockedOpen(unittest.TestCase):
+            @classmethod
+            def setUpClass(cls):
+                cls.addClassCleanup(mock.patch.stopall)
+                mock.patch("builtins.open", mock.mock_open(read_data="text")).start()
+            def test_one(self): import _bisect, _csv
+            def test_two(self): pass
+    """)
+    result = suite.run("asan")
+    assert (result.status, result.totals) == (0, "4 passed"), result
+
+
+def test_spawned_workers_cope_with_varying_ids_and_undefined_behaviour_at_import(suite):
+    suite.write("bugs.add(1)\n@pytest.mark.parametrize('name', [os.urandom(4).hex()])\ndef test_it(name): bugs.add(1)")
+    assert suite.run("ubsan", "--sanitize-isolation=spawn").totals == "1 failed"
+
+
+def test_pytest_exit_erases_no_finding(suite):
+    result = suite.write("def test_one():\n    bugs.add(1)\n    pytest.exit('enough', returncode=0)").run("ubsan")
+    assert (result.status, len(result.findings())) == (1, 1), result

@@ -11,6 +11,11 @@ def test_list(): bugs.leak_list()
 def test_dict(): bugs.leak_dict()
 def test_argument(): bugs.leak_argument(bytes(200))
 
+ran = []
+def test_only_once():
+    assert not ran
+    ran.append(bugs.leak_block())
+
 def test_crash(): bugs.segv()
 def test_block_again(): bugs.leak_block()
 
@@ -31,6 +36,7 @@ def wide(): bugs.leak_block(); yield; bugs.leak_block()
 def test_wide_fixture(wide): pass
 """
 GUILTY = ["test_block", "test_string", "test_list", "test_dict", "test_argument", "test_crash", "test_block_again"]
+GUILTY += ["test_only_once"]
 
 
 @pytest.fixture(scope="module", params=[("lsan", "gcc"), ("asan,lsan", "clang")], ids=str)

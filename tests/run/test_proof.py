@@ -43,7 +43,8 @@ def test_a_suite_that_loads_nothing_is_no_pass_unless_the_user_narrowed_it(suite
     result = suite.run("asan", "tests/test_it.py")
     assert result.status == 0
     assert "warning: no test loaded" in result.output
-    assert suite.write("[pytest]\naddopts = -m 'not slow'", "pytest.ini").run("asan").status == 4
+    suite.write("[pytest]\naddopts = -m 'not slow' tests/test_it.py", "pytest.ini")
+    assert suite.run("asan", "-Wmodule").status == 4
 
 
 def test_a_child_that_loads_the_code_is_proof(suite):

@@ -16,6 +16,7 @@ def both(function):
 def test_native_threads(): bugs.race()
 def test_same_race_again(): bugs.race()
 def test_released_gil(): both(bugs.count_without_gil)
+def test_free(): bugs.race_with_free()
 def test_lock_order(): bugs.invert_locks()
 def test_held_gil(): both(bugs.count_with_gil)
 def test_shell(): assert os.system("true") == subprocess.call(["bash", "-c", "true"]) == 0
@@ -23,7 +24,7 @@ def test_numpy():
     import numpy
     assert (numpy.ones((300, 300)) @ numpy.ones((300, 300))).sum() == 300 ** 3
 """
-GUILTY = ["test_native_threads", "test_same_race_again", "test_released_gil", "test_lock_order"]
+GUILTY = ["test_native_threads", "test_same_race_again", "test_released_gil", "test_free", "test_lock_order"]
 
 
 @pytest.fixture(scope="module", params=["gcc", "clang"])
@@ -34,6 +35,7 @@ def result(request, new_suite):
 def test_only_the_tests_with_a_race_or_an_inversion_fail(result):
     assert result.not_passed == dict.fromkeys(GUILTY, "failed"), result
     assert result.places("test_released_gil") == [("data-race", line_of("count_without_gil"))]
+    assert result.places("test_free") == [("data-race", line_of("race_with_free"))]
     assert result.places("test_lock_order") == [("lock-order-inversion", line_of("invert_locks"))]
 
 
@@ -44,7 +46,7 @@ def test_a_race_has_both_stacks_and_where_the_threads_began(result):
 
 
 def test_the_summary_says_how_many_tests_had_threads(result):
-    assert "4 of 7 tests ran two or more threads; the GIL was on" in result.output
+    assert "5 of 8 tests ran two or more threads; the GIL was on" in result.output
 
 
 def test_a_blind_runtime_is_never_trusted(suite):

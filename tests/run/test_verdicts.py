@@ -154,3 +154,13 @@ def test_a_damaged_history_is_named_and_left_alone(suite):
     result = suite.write("def test_one(): pass").run("asan", "--sanitize-history=past.db")
     assert (result.status, "past.db" in result.output) == (0, True)
     assert (suite.root / "past.db").read_text().startswith("not a database")
+
+
+def test_a_skipped_repeat_does_not_hand_its_teardown_to_the_next_test(suite):
+    suite.write("""
+        @pytest.fixture(scope="module")
+        def wide(): yield; bugs.add(1)
+        def test_skips(wide): pytest.skip()
+    """).write("def test_innocent(): pass", "test_next.py")
+    result = suite.run("ubsan", "--sanitize-repeat=3")
+    assert (result.status, result.not_passed) == (1, {"test_skips": "skipped"}), result

@@ -149,6 +149,21 @@ FUNCTION(race) {
     Py_RETURN_NONE;
 }
 
+static void *write_block(void *block) {
+    *(char *)block = 1;
+    return NULL;
+}
+
+FUNCTION(race_with_free) {
+    pthread_t thread;
+    char *block = malloc(1);
+    pthread_create(&thread, NULL, write_block, block);
+    usleep(300000);
+    free(block); /* race_with_free */
+    pthread_join(thread, NULL);
+    Py_RETURN_NONE;
+}
+
 FUNCTION(count_with_gil) {
     counter++;
     Py_RETURN_NONE;
@@ -181,6 +196,6 @@ static PyMethodDef methods[] = {
     PLAIN(double_free), PLAIN(quit), UNARY(add), PLAIN(spin), PLAIN(poison), PLAIN(touch), PLAIN(crash_at_exit),
     PLAIN(uninitialised), PLAIN(leak_block), PLAIN(leak_string), PLAIN(leak_list), PLAIN(leak_dict),
     UNARY(leak_argument), PLAIN(leak_once), UNARY(grow_cache), PLAIN(race), PLAIN(count_with_gil),
-    PLAIN(count_without_gil), PLAIN(invert_locks), PLAIN(release_twice), {NULL}};
+    PLAIN(count_without_gil), PLAIN(invert_locks), PLAIN(release_twice), PLAIN(race_with_free), {NULL}};
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_fast", NULL, 0, methods};
 PyMODINIT_FUNC PyInit__fast(void) { return PyModuleDef_Init(&module); }

@@ -2,7 +2,7 @@
 #include "shim.h"
 #include <unwind.h>
 
-enum { DEPTH = 24, MAX_TRACES = 1 << 17, MAX_SIZES = 4096, TRACED = 1u << 31, REGION_BITS = 24, GRAIN_BITS = 5 };
+enum { DEPTH = 32, MAX_TRACES = 1 << 17, MAX_SIZES = 4096, TRACED = 1u << 31, REGION_BITS = 24, GRAIN_BITS = 5 };
 enum { GRAINS = 1 << (REGION_BITS - GRAIN_BITS) };
 
 /* All of this is in mapped memory, which LSan does not scan. ASan's blocks start at least 32 bytes apart. */
@@ -53,6 +53,9 @@ static void on_malloc(const volatile void *block, size_t size) {
     if (mark) *mark = tag && traced_size_count && !unwinding && is_traced(size) ? trace_here(tag) : tag;
 }
 
+/* Looked up early: dlsym may call free, which TSan forbids during a report. */
+static void *(*__asan_get_report_address)(void);
+static const char *(*__asan_locate_address)(void *, char *, size_t, void **, size_t *);
 static int (*__sanitizer_get_ownership)(const volatile void *);
 static size_t (*__sanitizer_get_allocated_size)(const volatile void *);
 
@@ -67,6 +70,8 @@ EXPORT void sanitize_tag(uint32_t tag, const size_t *sizes, uint32_t count) {
     if (!regions) {
         regions = map_pages(sizeof *regions << (48 - REGION_BITS));
         traces = map_pages(sizeof *traces * MAX_TRACES);
+        __asan_get_report_address = LOOK_UP(__asan_get_report_address);
+        __asan_locate_address = LOOK_UP(__asan_locate_address);
         __sanitizer_get_ownership = LOOK_UP(__sanitizer_get_ownership);
         __sanitizer_get_allocated_size = LOOK_UP(__sanitizer_get_allocated_size);
         __sanitizer_install_malloc_and_free_hooks = LOOK_UP(__sanitizer_install_malloc_and_free_hooks);
@@ -95,8 +100,6 @@ EXPORT void sanitize_put_trace(int fd, int index) {
 /* During an ASan report: the stacks of the block that it is about. ASan's own follow frame pointers, which
  * libpython does not keep. */
 void record_block_history(void) {
-    void *(*__asan_get_report_address)(void) = LOOK_UP(__asan_get_report_address);
-    const char *(*__asan_locate_address)(void *, char *, size_t, void **, size_t *) = LOOK_UP(__asan_locate_address);
     void *block = NULL;
     size_t size;
     if (!traced_size_count || !__asan_get_report_address) return;
