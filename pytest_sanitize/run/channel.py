@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import mmap
 import os
 import select
 from collections import deque
@@ -15,6 +16,7 @@ from typing import Generic, TypeVar
 M = TypeVar("M")
 _HIGH_DESCRIPTOR = 900  # Out of the way of tests that use fixed numbers.
 _HEADER = 8
+_OUTBOX_SIZE = 1 << 16
 
 
 def out_of_the_way(descriptor: int) -> int:
@@ -24,6 +26,45 @@ def out_of_the_way(descriptor: int) -> int:
         return descriptor
     os.close(descriptor)
     return moved
+
+
+def frame(message: object) -> bytes:
+    pickled = dumps(message, HIGHEST_PROTOCOL)
+    return len(pickled).to_bytes(_HEADER, "little") + pickled
+
+
+class Outbox:
+    """Holds messages back, to send a whole test's with one system call. It is a mapped file, so they survive a crash."""
+
+    def __init__(self, path: Path) -> None:
+        with path.open("w+b") as file:
+            file.write(bytes(_OUTBOX_SIZE))
+            file.flush()
+            self._pages = mmap.mmap(file.fileno(), 0)
+        self._end = _HEADER
+
+    def hold(self, data: bytes) -> bool:
+        """Returns whether there was room."""
+        end = self._end + len(data)
+        if end <= _OUTBOX_SIZE:
+            self._pages[self._end : end] = data
+            self._mark(end)
+        return end <= _OUTBOX_SIZE
+
+    def empty(self) -> bytes:
+        data = self._pages[_HEADER : self._end]
+        self._mark(_HEADER)
+        return data
+
+    def _mark(self, end: int) -> None:
+        self._end, self._pages[:_HEADER] = end, end.to_bytes(_HEADER, "little")
+
+    @staticmethod
+    def left_in(path: Path) -> bytes:
+        """What its owner held when it died."""
+        data = path.read_bytes() if path.exists() else b""
+        path.unlink(missing_ok=True)
+        return data[_HEADER : int.from_bytes(data[:_HEADER], "little")]
 
 
 class Channel(Generic[M]):
@@ -50,8 +91,10 @@ class Channel(Generic[M]):
         return self._descriptor
 
     def send(self, message: M) -> None:
-        pickled = dumps(message, HIGHEST_PROTOCOL)
-        data = memoryview(len(pickled).to_bytes(_HEADER, "little") + pickled)
+        self.write(frame(message))
+
+    def write(self, frames: bytes) -> None:
+        data = memoryview(frames)
         while data:
             data = data[write(self.fileno(), data) :]
 
@@ -60,7 +103,11 @@ class Channel(Generic[M]):
         descriptor = self.fileno()
         if not wait and not self._poll.poll(0):
             return False
-        self._buffer += read(descriptor, 1 << 16)
+        self.take(read(descriptor, 1 << 16))
+        return True
+
+    def take(self, data: bytes) -> None:
+        self._buffer += data
         start = 0
         while len(self._buffer) >= start + _HEADER:
             end = start + _HEADER + int.from_bytes(self._buffer[start : start + _HEADER], "little")
@@ -69,12 +116,12 @@ class Channel(Generic[M]):
             self.received.append(loads(self._buffer[start + _HEADER : end]))
             start = end
         del self._buffer[:start]
-        return True
 
     def discard(self) -> None:
         while self._poll.poll(0):
             read(self._descriptor, 1 << 16)
         self.received.clear()
+        self._buffer.clear()
 
     def close(self) -> None:
         os.close(self._descriptor)

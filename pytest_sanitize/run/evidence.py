@@ -65,7 +65,9 @@ class Evidence:
         complaints = self.logs / COMPLAINTS
         said = self.unparsed + (complaints.read_text(errors="replace") if complaints.exists() else "")
         self.unparsed = ""
-        notes = filter(None, [said[max(0, said.find("CHECK failed")) :].strip("=\n ")[:400], startup_hint(f"{said}\n{stderr}")])
+        notes = filter(
+            None, [said[max(0, said.find("CHECK failed")) :].strip("=\n ")[:400], startup_hint(f"{said}\n{stderr}")]
+        )
         return replace(finding, notes=(*finding.notes, *notes))
 
     def hang(self, pid: int, message: str) -> Finding:

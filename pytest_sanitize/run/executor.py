@@ -7,7 +7,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,6 +16,7 @@ import pytest
 from pytest_sanitize.model import Finding, Tool
 from pytest_sanitize.run import internals, link, relay, startup
 from pytest_sanitize.run.leak_probe import LsanProbe, ValgrindProbe
+from pytest_sanitize.run.log_watch import LogWatch
 from pytest_sanitize.run.messages import (
     SAME_TEST,
     Event,
@@ -33,8 +34,7 @@ from pytest_sanitize.run.shim.calls import Shim
 
 # The session counts failures for -x, the logging plugin needs the phase, and syrupy which snapshots were used.
 _LOCAL_PLUGINS = ("session", "logging-plugin", "syrupy")
-# Reports are made while a test's mocks of `os` are still in place.
-_getpid, _listdir, _stat = os.getpid, os.listdir, os.stat
+_getpid = os.getpid  # Reports are made while a test's mocks are still in place.
 _NOT_COLLECTED = (
     "a spawned worker did not collect the test that it was to run\n"
     "  remedy: make the suite collect the same tests every time, or use --sanitize-isolation=none"
@@ -42,23 +42,6 @@ _NOT_COLLECTED = (
 _LOST_REPORT = Finding(
     "process", "lost-report", "a sanitizer made a report, which could not be written", notes=("Is TMPDIR's disk full?",)
 )
-
-
-class LogWatch:
-    """Notices cheaply that some process wrote to the log directory."""
-
-    def __init__(self, logs: Path) -> None:
-        self._logs = str(logs)
-        self._seen: set[tuple[str, int]] = set()
-        self.grew()
-
-    def grew(self) -> bool:
-        sizes = set()
-        for name in _listdir(self._logs):
-            with suppress(FileNotFoundError):
-                sizes.add((name, _stat(f"{self._logs}/{name}").st_size))
-        fresh, self._seen = sizes - self._seen, sizes
-        return any(size for _, size in fresh)
 
 
 class Line(Protocol):

@@ -16,7 +16,7 @@ import pytest
 from pytest_sanitize.model import Finding
 from pytest_sanitize.run import link, records
 from pytest_sanitize.run.attempt import Attempt
-from pytest_sanitize.run.channel import Channel
+from pytest_sanitize.run.channel import Channel, Outbox
 from pytest_sanitize.run.evidence import is_fatal
 from pytest_sanitize.run.home import Home
 from pytest_sanitize.run.messages import (
@@ -83,7 +83,8 @@ class RemoteWorker:
         self.ran: list[int] = []
         self.pid: int | None = None
         self.unsafe = False  # It was forked from a process with threads.
-        self._source, self._witness = source, witness
+        self._source, self._witness, self._outbox = source, witness, home.outbox
+        self._outbox.unlink(missing_ok=True)
         self._commands: Channel[Command] = Channel(home.commands, create=True)
         self._events: Channel[Event] = Channel(home.events, create=True)
         home.status.unlink(missing_ok=True)
@@ -130,6 +131,7 @@ class RemoteWorker:
     def _follow(self, attempt: Attempt, job: Job, timeout: float | None) -> Attempt | None:
         deadline = None if timeout is None else time.monotonic() + timeout
         started = False
+        hang: list[Finding] = []
         while True:
             event = self._next(deadline)
             if isinstance(event, Reported):
@@ -147,11 +149,12 @@ class RemoteWorker:
                 self.send(Resume())
             elif isinstance(event, Interrupted):
                 interrupt(event)
-            elif isinstance(event, Ended) and not started and not attempt.fresh:
+            elif event is None:
+                deadline, hang = None, [self._hang(f"still running after {timeout:g} s")]
+            elif not started and not attempt.fresh and not hang:
                 self._witness.of_no_test(self._death(), "shutdown")
                 return None
             else:
-                hang = [self._hang(f"still running after {timeout:g} s")] if event is None else []
                 output = {stream: self._tail(descriptor) for stream, descriptor in self._output.items()}
                 reported = hang or any(map(is_fatal, attempt.findings))
                 self._witness.of_test(attempt, attempt.phase, self._death(explained=bool(reported)) + hang)
@@ -223,7 +226,8 @@ class RemoteWorker:
             if self._events.receive(wait=False):
                 continue
             if self._status is not None:
-                return Ended(self._status)
+                self._events.take(Outbox.left_in(self._outbox))
+                return self._events.received.popleft() if self._events.received else Ended(self._status)
             left = _TICK if deadline is None else min(_TICK, deadline - time.monotonic())
             if left <= 0:
                 return None

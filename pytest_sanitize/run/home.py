@@ -25,6 +25,10 @@ class Home:
         return self.directory / "events"
 
     @property
+    def outbox(self) -> Path:
+        return self.directory / "outbox"
+
+    @property
     def status(self) -> Path:
         """Where the worker's keeper says that it started, and how it ended."""
         return self.directory / "status"

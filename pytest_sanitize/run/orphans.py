@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Generator, Iterable
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ class Orphans:
         self._inline = inline
         self._spared = spared
         self._spared.update(self._present())
+        self._newest = b""
         self._of_fixtures: set[int] = set()
         self._deferred: dict[int, int] = {}  # By process, the test that started it.
         self._wide_fixtures: set[str] = set()
@@ -53,6 +55,9 @@ class Orphans:
             self._of_fixtures |= self._present() - before
 
     def after_test(self, index: int, item: pytest.Item) -> list[Finding]:
+        before, self._newest = self._newest, _newest_process()
+        if before and before == self._newest:
+            return []
         pids = self._present()
         self._of_fixtures &= pids
         pids = self._survivors(pids - self._of_fixtures - set(self._deferred), 0)
@@ -74,6 +79,15 @@ class Orphans:
         while (pids := set(filter(is_running, pids))) and time.monotonic() < deadline:
             time.sleep(0.01)
         return pids
+
+
+def _newest_process() -> bytes:
+    """While this stays the same no process has started, which is far cheaper to learn than who our children are."""
+    try:
+        with FileIO("/proc/sys/kernel/ns_last_pid") as file:
+            return file.read(16)
+    except OSError:
+        return b""
 
 
 def _is_runtimes_symbolizer(pid: int) -> bool:

@@ -59,7 +59,8 @@ class Scheduler:
             self._repeat(Trial(index, item), repeat, next_index)
         else:
             self._queue.append(Job(index, next_index))
-            self._drain(self._window)
+            if len(self._queue) > self._window:
+                self._drain(self._window * 3 // 4)  # In bunches, which saves the worker system calls.
         if self.leaks and self.leaks.due:
             self._drain(0)
             self._screen()

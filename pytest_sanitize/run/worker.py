@@ -16,10 +16,22 @@ import pytest
 
 from pytest_sanitize.model import Tool
 from pytest_sanitize.run import carry, internals, link
-from pytest_sanitize.run.channel import Channel, out_of_the_way
+from pytest_sanitize.run.channel import Channel, Outbox, frame, out_of_the_way
 from pytest_sanitize.run.executor import Executor
 from pytest_sanitize.run.home import Home
-from pytest_sanitize.run.messages import CheckLeaks, Command, Event, Finished, Job, Paused, Ready, Resume, Stop
+from pytest_sanitize.run.messages import (
+    CheckLeaks,
+    Command,
+    Event,
+    Finished,
+    Job,
+    Paused,
+    Ready,
+    Reported,
+    Resume,
+    Started,
+    Stop,
+)
 from pytest_sanitize.run.shim.calls import Shim
 
 _LINE_BUFFERED = 1
@@ -34,6 +46,7 @@ class Worker:
         self._commands: Channel[Command] = Channel(home.commands)
         self._events: Channel[Event] = Channel(home.events)
         self._low_descriptor = os.open(home.directory, os.O_RDONLY)  # Among pytest's own, and closed along with them.
+        self._outbox = Outbox(home.outbox)
         self._jobs: deque[Job] = deque()
         self._orders: deque[Command] = deque()
         self._lock = threading.RLock()  # Subtests report from any thread.
@@ -65,8 +78,10 @@ class Worker:
         return command
 
     def send(self, event: Event) -> None:
+        data = frame(event)
         with self._lock:
-            self._events.send(event)
+            if not (isinstance(event, Started | Reported) and self._outbox.hold(data)):
+                self._events.write(self._outbox.empty() + data)
 
     def pause(self, event: Paused) -> None:
         with self._lock:
