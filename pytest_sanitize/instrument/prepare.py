@@ -185,7 +185,10 @@ def _notes(products: Sequence[Product], tools: Sequence[Tool]) -> Iterator[str]:
     if bare := [binary.name for binary in found if (info := remembered_info(binary.path)) and not info.debug]:
         yield f"no debug information, so findings there have no line: {_some(bare)}"
     if Tool.VALGRIND in tools and not any(product.binaries for product in products):
-        yield "no binary of the project was found; name an installed one: --sanitize-build=never --sanitize-source=NAME"
+        yield (
+            "no binary of the project was found, so errors in any installed package count; "
+            "to choose one: --sanitize-build=never --sanitize-source=NAME"
+        )
 
 
 def _some(names: Sequence[str]) -> str:

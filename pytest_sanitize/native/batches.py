@@ -217,7 +217,7 @@ class Batches:
         others = listed([case.name for case in culprits], 5) or counted(len(predecessors), "other case")
         note = f"This happened after {others} in one process, and not when the case ran alone."
         findings = tuple(replace(finding, notes=(*finding.notes, note)) for finding in crashed.findings)
-        return {victim.key: replace(crashed, findings=findings)}
+        return {victim.key: replace(crashed, findings=findings, after=tuple(case.key for case in culprits))}
 
     def _culprits(self, victim: Case, predecessors: Sequence[Case]) -> Sequence[Case]:
         """The case that crashes is often not the one that did the damage."""

@@ -77,6 +77,8 @@ class NativeItem(pytest.Item):
             raise self._failure(str(error)) from None
         self.seconds = ruling.seconds
         current.report(ruling.findings)
+        if ruling.after:
+            current.culprits = tuple(item.nodeid for item in self.queue if item.case and item.case.key in ruling.after)
         if not all(line in ruling.message for line in ruling.output[-_SHOWN_OUTPUT:].splitlines()):
             self.add_report_section("call", "stdout", ruling.output[-_SHOWN_OUTPUT:])
         if ruling.outcome is Outcome.SKIPPED:

@@ -25,6 +25,7 @@ class Ruling:
     output: str = ""
     seconds: float = 0.0
     findings: tuple[Finding, ...] = ()
+    after: tuple[str, ...] = ()  # The keys of the cases that were shown to make it crash.
 
 
 def matching(patterns: Sequence[str], output: str) -> str | None:

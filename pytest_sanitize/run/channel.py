@@ -34,7 +34,7 @@ def frame(message: object) -> bytes:
 
 
 class Outbox:
-    """Holds messages back, to send a whole test's with one system call. It is a mapped file, so they survive a crash."""
+    """Holds a test's messages, to send them with one system call. It is a mapped file, so they survive a crash."""
 
     def __init__(self, path: Path) -> None:
         with path.open("w+b") as file:

@@ -100,7 +100,7 @@ class Executor:
         if item is None:
             return Interrupted(_NOT_COLLECTED, pytest.ExitCode.USAGE_ERROR)
         self._troubled = self._paused = self._subtest_failed = False
-        self._link.alone = job.alone
+        self._link.alone, self._link.culprits = job.alone, ()
         threads = self._threads_started()
         try:
             self._guard_exit(self._pid)
@@ -128,6 +128,7 @@ class Executor:
             rearmed=not self._paused or (self._shim is not None and self._shim.rearm_ubsan() > 0),
             threaded=self._counts_threads and (self._threads_started() > threads or threading.active_count() > 1),
             gil=getattr(sys, "_is_gil_enabled", lambda: True)(),  # Importing an extension can switch it on.
+            culprits=self._link.culprits,
             should_stop=str(self._session.shouldstop or ""),
             should_fail="" if should_fail.startswith("stopping after") else should_fail,  # The controller counts those.
         )

@@ -18,6 +18,7 @@ from pytest_sanitize.run.plan import Plan
 class Link:
     plan: Plan
     alone: bool = False  # This is a rerun, repeat or replay, so no other test may be run along with it.
+    culprits: tuple[str, ...] = ()  # Tests that the running one was shown to fail after, in a process of its own.
     reported: list[Finding] = field(default_factory=list)
     spared: set[int] = field(default_factory=set)
 

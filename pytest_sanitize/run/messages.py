@@ -70,6 +70,7 @@ class Finished:
     crippled: bool = False  # The test closed descriptors that pytest needs.
     threaded: bool = False
     gil: bool = True
+    culprits: tuple[str, ...] = ()
     should_stop: str = ""
     should_fail: str = ""
 

@@ -48,7 +48,10 @@ class Reruns:
             self._rerunning += cost
             if self._count is None and self._rerunning + cost > budget:
                 break
-        if trial.failures == 1 and predecessors:
+        if trial.failures == 1 and getattr(trial.item, "native", False):
+            # Native cases share a process only within a batch, which has made its own search.
+            trial.after = trial.shown.finished.culprits if trial.shown and trial.shown.finished else ()
+        if trial.failures == 1 and predecessors and not trial.after:
             self._search(trial, predecessors)
 
     def _budget(self, seconds: float, share: float) -> float:

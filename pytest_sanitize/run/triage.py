@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
+import site
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -37,7 +38,9 @@ class Triage:
         from pytest_sanitize.symbols.project import Project
         from pytest_sanitize.symbols.resolver import Resolver
 
-        return Resolver(Project.of(self._plan.rootdir, self._plan.instrumented))
+        plan = self._plan
+        unknown = Tool.VALGRIND in plan.settings.tools and not plan.instrumented.binaries
+        return Resolver(Project.of(plan.rootdir, plan.instrumented), _installed_binaries() if unknown else ())
 
     @cached_property
     def baseline(self) -> Baseline | None:
@@ -144,6 +147,12 @@ class Triage:
         from pytest_sanitize.instrument.abi import abi_note
 
         return abi_note([binary.path for binary in self._plan.instrumented.binaries], finding)
+
+
+def _installed_binaries() -> list[Path]:
+    """With no project to go by, all but the interpreter's own code counts, or every error would be left out."""
+    sites = [*site.getsitepackages(), site.getusersitepackages(), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    return [path.resolve() for directory in filter(None, sites) for path in Path(directory).rglob("*.so*")]
 
 
 def _is_consequence(finding: Finding, earlier: list[Finding]) -> bool:

@@ -104,6 +104,13 @@ def test_a_crash_that_needs_an_earlier_case_is_kept(result, target):
     assert result.test(f"{target}::Order.frees")["outcome"] == "passed"
 
 
+def test_a_case_that_crashes_only_after_another_is_order_dependent(sandbox, project):
+    result = sandbox.pytest(project, "asan", "--sanitize-reruns=2", "--sanitize-flaky=pass", "-k", "wrapped")
+    test = result.test("wrapped::Order.uses")
+    assert (test["outcome"], test["verdict"]) == ("failed", "order-dependent")
+    assert test["after"] == [result.test("wrapped::Order.frees")["nodeid"]]
+
+
 def test_a_leak_that_needs_two_cases_goes_to_the_one_that_allocated(result):
     assert (result.kinds("Lose.keeps"), result.kinds("Lose.forgets")) == (["memory-leak"], [])
 

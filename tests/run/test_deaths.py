@@ -1,5 +1,7 @@
 """Crashes with no sanitizer, hangs, and defects outside any test."""
 
+import subprocess
+
 import pytest
 from support.suites import line_of, lines
 
@@ -16,7 +18,7 @@ def test_with_capfd(capfd): bugs.fail_assert()
 def test_hang():
     def sleeper(): time.sleep(600)
     threading.Thread(target=sleeper, daemon=True).start()
-    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, 57, 58}:
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, signal.SIG_IGN)
     bugs.spin()
 
@@ -107,3 +109,12 @@ def test_threads_started_at_import_make_workers_spawn(suite):
     result = suite.run("asan")
     assert result.not_passed == {"test_crash": "failed"}, result
     assert "spawned, not forked" in result.output
+
+
+def test_an_uncaught_exception_has_its_message(suite):
+    source = '#include <stdexcept>\nextern "C" void boom() { throw std::range_error("too far"); }'
+    command = ["c++", "-shared", "-fPIC", "-xc++", "-", "-o", suite.root / "libboom.so"]
+    subprocess.run(command, input=source, text=True, check=True)
+    result = suite.write("import ctypes\ndef test_one(): ctypes.CDLL('./libboom.so').boom()").run("asan")
+    (finding,) = result.findings("test_one")
+    assert (finding["kind"], "too far" in finding["message"]) == ("uncaught-exception", True)

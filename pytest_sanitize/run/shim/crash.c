@@ -61,7 +61,10 @@ static void on_fatal_signal(int signal, siginfo_t *info, void *context) {
 static long guarded;
 static void (*next_exit)(int), (*next_quick_exit)(int);
 
-EXPORT void sanitize_guard_exit(long pid) { guarded = pid; }
+EXPORT void sanitize_guard_exit(long pid) {
+    guarded = pid;
+    keep_python_dumpers(pid != 0);
+}
 
 static void leave(int status, void (*next)(int)) {
     if (guarded && __sync_bool_compare_and_swap(&guarded, syscall(SYS_getpid), 0)) record(0, " exit ", status & 255);

@@ -87,11 +87,24 @@ size_t read_command(char *buffer, size_t size) {
     return length;
 }
 
+/* A test may ignore every signal, so while one runs faulthandler's handlers are kept here. Not for longer: they crash
+ * once the interpreter has shut down. */
+static void (*dumpers[2])(int);
+
+void keep_python_dumpers(int keep) {
+    static struct sigaction first[2];
+    for (int i = 0; i < 2; i++) {
+        if (keep && !first[i].sa_handler) sigaction(THIS_THREAD_SIGNAL + i, NULL, &first[i]);
+        dumpers[i] = keep ? first[i].sa_handler : NULL;
+    }
+}
+
 /* Calls faulthandler's handler directly, since the signal itself may be blocked or deferred. */
 size_t read_python_stack(int signal, char *buffer, size_t size) {
     struct sigaction action;
     buffer[0] = 0;
     if (!is_python || sigaction(signal, NULL, &action)) return 0;
+    if (dumpers[signal - THIS_THREAD_SIGNAL]) action.sa_handler = dumpers[signal - THIS_THREAD_SIGNAL];
     if (action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN) return 0;
     int memory = syscall(SYS_memfd_create, "python-stack", 1);
     if (memory < 0) return 0;

@@ -28,6 +28,7 @@ void put_number(int fd, uintptr_t value, unsigned base);
 void put_frame(int fd, uintptr_t address);
 void put_native_stack(int fd);
 size_t read_command(char *buffer, size_t size);
+void keep_python_dumpers(int keep);
 size_t read_python_stack(int signal, char *buffer, size_t size);
 size_t append(char *buffer, size_t size, size_t used, const char *text);
 void *map_pages(size_t size);
