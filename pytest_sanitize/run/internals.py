@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import copy
 import os
 import subprocess
@@ -94,6 +95,11 @@ def swap_terminal(config: pytest.Config, file: Any) -> Any:
 def disown_finalizers() -> None:
     """A fork inherits `weakref.finalize` callbacks, such as the removal of a conftest's TemporaryDirectory."""
     weakref.finalize._registry.clear()  # type: ignore[attr-defined]
+
+
+def run_exit_handlers() -> None:
+    """For a process that is about to be killed. atexit has no public way."""
+    atexit._run_exitfuncs()
 
 
 def interpreter_flags() -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any, NoReturn
 
 import pytest
 
+from pytest_sanitize import keeper
 from pytest_sanitize.model import Tool
 from pytest_sanitize.run import internals, link, template
 from pytest_sanitize.run.home import Home
@@ -45,6 +47,7 @@ def _by_place(
 class Spawned:
     def __init__(self, config: pytest.Config, home: Home, requests: Path | None, under_tool: bool) -> None:
         self._home = home
+        self._keeper = os.getppid()
         self._requests = requests
         self._under_tool = under_tool
         self._seed = template.Seed()
@@ -92,3 +95,13 @@ class Spawned:
             serve()
         self._routes.update(pytest_sessionfinish=_only_conftests, pytest_keyboard_interrupt=_only_conftests)
         pytest.exit("the worker is done", returncode=0)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_unconfigure(self) -> Generator[None]:
+        try:
+            return (yield)
+        finally:
+            if self._requests and os.getppid() == self._keeper:
+                # A template ran no test, so its shutdown would show nothing, and under Valgrind it takes seconds.
+                internals.run_exit_handlers()
+                os.kill(self._keeper, keeper.ABANDON)

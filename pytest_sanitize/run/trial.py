@@ -45,7 +45,9 @@ class Trial:
                 self.findings[finding.fingerprint] = finding
         if attempt.skipped:
             return
-        self.runs += 1
+        retried = sum(str(report.outcome) == "rerun" for report in attempt.reports)  # By pytest-rerunfailures.
+        self.runs += 1 + retried
+        self.failures += retried
         self.fresh_runs += attempt.fresh
         if attempt.failed:
             self.failures += 1
