@@ -4,8 +4,8 @@ import pytest
 from support.projects import Checkout
 from support.suites import PROJECT, Suite
 
-# The runs that these tests start must not annotate the job that runs the tests, or compile the plugin every time.
-for variable in ("GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY", "PYTHONDONTWRITEBYTECODE"):
+# The runs that these tests start must not annotate our job, pass for our xdist workers, or compile on every start.
+for variable in ("GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY", "PYTEST_XDIST_WORKER", "PYTHONDONTWRITEBYTECODE"):
     os.environ.pop(variable, None)
 
 

@@ -134,8 +134,9 @@ def finish_syrupy(config: pytest.Config) -> object:
     syrupy = getattr(config, "_syrupy", None)
     if syrupy is None:
         return None
+    syrupy.flush_snapshot_write_queue()
     if not hasattr(syrupy, "add_worker_report"):
-        return syrupy.flush_snapshot_write_queue()
+        return None
     os.environ.setdefault("PYTEST_XDIST_WORKER", "sanitize")
     output: dict[str, object] = {}
     vars(config)["workeroutput"] = output

@@ -47,6 +47,7 @@ def test_the_usual_plugins_together(suite):
     )
     assert result.places("test_crash") == [("heap-buffer-overflow", line_of("overflow"))]
     assert result.test("test_rerun_hides_nothing")["runs"] == 2
+    assert [path.name for path in (suite.root / "__snapshots__").iterdir()] == ["test_it.ambr"]
     assert "test_snapshot" in (suite.root / "__snapshots__/test_it.ambr").read_text()
     result = suite.run("asan,ubsan", "-k", "not (crash or timeout)", command=EVERY_PLUGIN, **AUTOLOAD)
     assert (result.status, "1 snapshot passed" in result.output) == (0, True), result
