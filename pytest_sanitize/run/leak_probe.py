@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pytest_sanitize.run import records, startup
+from pytest_sanitize.run import internals, records, startup
 from pytest_sanitize.run.messages import Job, Leak, LeaksChecked
 from pytest_sanitize.run.shim.calls import Shim
 from pytest_sanitize.tools.sanitizers import LOG_PREFIX
@@ -43,6 +43,7 @@ def _forget_stale_pointers() -> None:
     for frames in range(3):
         _shifted(frames)
     gc.collect()
+    internals.free_spare_frames()
 
 
 class ValgrindProbe:
