@@ -83,8 +83,8 @@ def crash(text: str, stderr: str = "") -> Crash | None:
     tails = (sections.get("message", ""), sections.get("stderr", ""), stderr)
     said = next(filter(None, (last_words(tail, aborted) for tail in tails)), None)
     if said:
-        # Go and glog unwind stacks that we cannot; for the others ours is the longer.
-        own = said.stacks if said.tool == "go" or not native.frames else (native,)
+        # We cannot unwind Go's stacks, and Rust states the line of its panic.
+        own = said.stacks if said.tool in ("go", "rust") or not native.frames else (native,)
         finding = replace(said, stacks=(*own, *python))
     elif aborted and (fatal := re.findall(r"Fatal Python error: .*", tails[1] or stderr)):
         finding = replace(finding, message=fatal[-1])
