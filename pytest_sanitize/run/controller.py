@@ -14,7 +14,7 @@ from typing import Any
 
 import pytest
 
-from pytest_sanitize.run import internals, relay, startup, template
+from pytest_sanitize.run import internals, startup, template
 from pytest_sanitize.run.crew import Birth, Crew
 from pytest_sanitize.run.home import Home
 from pytest_sanitize.run.leak_search import CANNOT_CHECK
@@ -58,7 +58,8 @@ class Controller:
             raise KeyboardInterrupt
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_setupnodes(self) -> None:
+    def pytest_xdist_setupnodes(self, config: pytest.Config) -> None:
+        internals.spare_snapshots(config)
         os.environ[startup.OWN_LOGS] = "1"
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -94,11 +95,6 @@ class Controller:
             return True
 
         self._routes["pytest_runtest_protocol"] = submit
-        if crew.isolated and config.pluginmanager.has_plugin("syrupy"):
-            # Told here that a test passed, syrupy would take its snapshots for unused, and on request delete them.
-            self._routes[relay.REPORT] = lambda call, implementations, arguments: call(
-                [each for each in implementations if each.plugin_name != "syrupy"]
-            )
         try:
             try:
                 result = yield
@@ -109,6 +105,8 @@ class Controller:
         finally:
             scheduler.abandon()
             self._routes.clear()
+            if crew.isolated and (crew.lost_state or hasattr(config, "workerinput")):
+                internals.spare_snapshots(config)
             self._remarks.notes += crew.notes
             self._remarks.python_tests, self._remarks.gil = len(scheduler.threaded), scheduler.gil
             self._remarks.threaded = sum(scheduler.threaded.values())

@@ -49,6 +49,7 @@ class Crew:
         self.items = list(session.items)
         self.current: Handle | None = None
         self.notes: list[str] = []
+        self.lost_state = False  # Some worker ended without handing over what plugins gathered in it.
         self.on_farewell: Callable[[Farewell], None] = lambda farewell: None
         self._session, self._plan, self._home, self._birth = session, plan, home, birth
         self._witness, self._routes = witness, routes
@@ -111,6 +112,7 @@ class Crew:
         if self.current and (self.isolated or order.last):
             farewell = self.current.stop(order) if self.current.alive else None
             self.current = None
+            self.lost_state |= farewell is None or not order.finalize
             if farewell:
                 carry.unpack(self._session.config, farewell.carried)
                 self.on_farewell(farewell)
@@ -123,6 +125,7 @@ class Crew:
 
     def close(self) -> None:
         if self.current:
+            self.lost_state = True
             self.current.abort()
         self.renew()
 

@@ -65,9 +65,7 @@ class Evidence:
         complaints = self.logs / COMPLAINTS
         said = self.unparsed + (complaints.read_text(errors="replace") if complaints.exists() else "")
         self.unparsed = ""
-        notes = filter(
-            None, [said[max(0, said.find("CHECK failed")) :].strip("=\n ")[:400], startup_hint(f"{said}\n{stderr}")]
-        )
+        notes = filter(None, [said.strip("=\n ")[:400], startup_hint(f"{said}\n{stderr}")])
         return replace(finding, notes=(*finding.notes, *notes))
 
     def hang(self, pid: int, message: str) -> Finding:
@@ -98,9 +96,8 @@ class Evidence:
             from pytest_sanitize.parse.log import parse_text
 
             findings = parse_text(_COMMAND.sub("", addition.text))
-            self.unparsed = (
-                addition.text.rpartition("\x1ecommand ")[2].partition("\n")[2] if findings else addition.text
-            )
+            # After a finding, only a failure of the runtime itself is worth keeping.
+            self.unparsed = "".join(addition.text.partition("CHECK failed")[1:]) if findings else addition.text
             if findings and (history := self.logs / f"block.{addition.pid}").exists():
                 findings[-1] = records.with_block_history(findings[-1], history.read_text(errors="surrogateescape"))
                 history.unlink()

@@ -6,6 +6,7 @@ import atexit
 import copy
 import ctypes
 import gc
+import inspect
 import os
 import subprocess
 import sys
@@ -56,7 +57,7 @@ def remember_state(item: pytest.Item) -> Callable[[], None]:
         if getattr(item, "cls", None) is not None:
             vars(item).pop("_obj", None)
             vars(item).pop("_instance", None)
-            vars(item).update(state if "_instance" not in state else {})
+            vars(item).update({} if inspect.ismethod(state.get("_obj")) else state)  # A plugin's wrapper stays.
         item.user_properties[:], item._report_sections[:] = properties, sections
         if doctest:
             doctest.globs.clear()
@@ -155,7 +156,7 @@ def finish_syrupy(config: pytest.Config) -> object:
     if syrupy is None:
         return None
     syrupy.flush_snapshot_write_queue()
-    if not hasattr(syrupy, "add_worker_report"):
+    if not hasattr(syrupy, "add_worker_report"):  # Older versions then find no snapshot, used or unused.
         return None
     os.environ.setdefault("PYTEST_XDIST_WORKER", "sanitize")
     output: dict[str, object] = {}
@@ -167,3 +168,10 @@ def finish_syrupy(config: pytest.Config) -> object:
 def merge_syrupy(config: pytest.Config, account: object) -> None:
     if account:
         vars(config)["_syrupy"].add_worker_report(account)
+
+
+def spare_snapshots(config: pytest.Config) -> None:
+    """Without every worker's account, syrupy would take snapshots for unused, and on request delete them."""
+    if syrupy := getattr(config, "_syrupy", None):
+        config.option.warn_unused_snapshots = config.option.disable_unused_snapshots = True
+        syrupy.remove_unused_snapshots = lambda *arguments, **keywords: None

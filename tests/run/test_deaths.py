@@ -51,6 +51,7 @@ def test_each_death_fails_its_test(result, test, kind, line):
 
 def test_a_death_names_its_signal_or_status(result):
     assert "SIGKILL" in result.findings("test_killed")[0]["message"]
+    assert len(result.findings("test_killed")[0]["notes"]) == 1  # Nothing of an earlier test's report.
     assert "status 0" in result.findings("test_exit")[0]["message"]
 
 

@@ -11,6 +11,7 @@ from support.suites import PYTEST, line_of
 AUTOLOAD = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": ""}
 EVERY_PLUGIN = (sys.executable, "-m", "pytest")
 INI = "[pytest]\nasyncio_default_fixture_loop_scope = function\nfilterwarnings = error\n"
+INI += "  ignore:Unknown config option\n"  # The pytest-asyncio of pytest 8.0.
 SUITE = """
 import asyncio
 from hypothesis import given, settings, strategies
@@ -34,6 +35,7 @@ def test_rerun_hides_nothing():
 @pytest.mark.timeout(1)
 def test_timeout(): time.sleep(600)
 def test_crash(): bugs.overflow()
+def test_after_the_crash(): pass
 """
 
 
@@ -41,7 +43,7 @@ def test_the_usual_plugins_together(suite):
     suite.write(INI, "pytest.ini").write(SUITE)
     result = suite.run("asan,ubsan", "--snapshot-update", "-k", "snapshot", command=EVERY_PLUGIN, **AUTOLOAD)
     assert (result.status, "1 snapshot generated" in result.output) == (0, True), result
-    result = suite.run("asan,ubsan", "--snapshot-update", command=EVERY_PLUGIN, **AUTOLOAD)
+    result = suite.run("asan,ubsan", "--snapshot-update", "-pno:randomly", command=EVERY_PLUGIN, **AUTOLOAD)
     assert result.not_passed == dict.fromkeys(["test_rerun_hides_nothing", "test_timeout", "test_crash"], "failed"), (
         result
     )

@@ -171,9 +171,10 @@ FUNCTION(count_with_gil) {
 
 FUNCTION(count_without_gil) {
     Py_BEGIN_ALLOW_THREADS
-    usleep(50000);
-    counter++; /* count_without_gil */
-    usleep(50000);
+    for (int i = 0; i < 10; i++) {
+        usleep(20000);
+        counter++; /* count_without_gil */
+    }
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }
