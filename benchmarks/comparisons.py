@@ -29,7 +29,9 @@ def multidict(bench: Bench) -> Iterator[Row]:
     """the suite of multidict 7.3.0"""
     requirements = ("objgraph", "psutil", "pytest-codspeed", "pytest-cov")
     # Its leak tests measure the process's size, which ASan's quarantine inflates on both sides.
-    arguments = ("--no-cov", "--ignore=tests/test_leaks.py", "tests" if bench.scale >= 1 else "tests/test_istr.py")
+    # The recipe by hand cannot reach the `python -I` children of its import tests.
+    ignored = ("--ignore=tests/test_leaks.py", "--ignore=tests/test_circular_imports.py")
+    arguments = ("--no-cov", *ignored, "tests" if bench.scale >= 1 else "tests/test_istr.py")
     subject = published(bench, "multidict", "7.3.0", requirements, *arguments)
     shows = r"\b\d{4} passed" if bench.scale >= 1 else r"\b\d+ passed"
     ours, theirs = bench.medians(subject.pytest(ASAN, shows=shows), subject.by_hand(shows=shows))
