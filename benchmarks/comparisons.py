@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from harness import Bench, Command, Row
+from native import native
+from rebuild import rebuild
 from subjects import generated, published
 
 from pytest_sanitize.model import Outcome, Report, Run, TestResult
@@ -164,6 +166,8 @@ COMPARISONS = {
         repeat,
         valgrind,
         leaks,
+        rebuild,
+        native,
         inert,
         many_tests,
         many_findings,

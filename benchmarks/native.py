@@ -1,23 +1,16 @@
-"""Times 1,000 quick GoogleTest cases under pytest, against the executable alone plus 1,000 empty Python tests.
-
-Usage: python benchmarks/native.py [TOOL]. Exits 1 if the ratio is above 3.
-"""
+"""Quick GoogleTest cases under pytest, beside their executable alone plus as many empty Python tests."""
 
 from __future__ import annotations
 
-import os
-import subprocess
-import sys
-import tempfile
-import time
-from pathlib import Path
+from collections.abc import Iterator
 
-CASES, ROUNDS, LIMIT = 1000, 3, 3.0
-SOURCE = f"""
+from harness import Bench, Command, Row
+
+SOURCE = """
 #include <gtest/gtest.h>
-class Quick : public testing::TestWithParam<int> {{}};
-TEST_P(Quick, sizes) {{ EXPECT_EQ(std::string(GetParam(), 'x').size(), size_t(GetParam())); }}
-INSTANTIATE_TEST_SUITE_P(All, Quick, testing::Range(0, {CASES}));
+class Quick : public testing::TestWithParam<int> {};
+TEST_P(Quick, sizes) { EXPECT_EQ(std::string(GetParam(), 'x').size(), size_t(GetParam())); }
+INSTANTIATE_TEST_SUITE_P(All, Quick, testing::Range(0, CASES));
 """
 CMAKE = """
 cmake_minimum_required(VERSION 3.18)
@@ -35,46 +28,28 @@ endif()
 """
 
 
-def best_seconds(command: list[str], directory: Path, expected: str) -> float:
-    """The first run builds, and is not timed."""
-    times = []
-    for _ in range(ROUNDS + 1):
-        started = time.perf_counter()
-        done = subprocess.run(command, cwd=directory, capture_output=True, text=True)
-        times.append(time.perf_counter() - started)
-        if done.returncode or expected not in done.stdout:
-            sys.exit(f"{' '.join(command)} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
-    return min(times[1:])
-
-
-def main(tool: str = "asan") -> int:
-    with tempfile.TemporaryDirectory() as name:
-        root = Path(name)
-        os.environ.update(XDG_CACHE_HOME=str(root / "cache"), PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
-        files = {
-            "native/CMakeLists.txt": CMAKE,
-            "native/quick.cpp": SOURCE,
-            "python/test_empty.py": "".join(f"def test_{number}(): pass\n" for number in range(CASES)),
-        }
-        for relative, text in files.items():
-            (root / relative).parent.mkdir(exist_ok=True)
-            (root / relative).write_text(text, encoding="utf-8")
-        pytest, passed = [sys.executable, "-m", "pytest", "-q"], f"{CASES} passed"
-        sanitized = [*pytest, "-p", "sanitize", f"--sanitize={tool}"]
-        ours = {
-            "add_test": best_seconds(sanitized, root / "native", passed),
-            "gtest_discover_tests": best_seconds(
-                [*sanitized, "--sanitize-configure=-DDISCOVER=1"], root / "native", passed
-            ),
-        }
-        executable = str(next(root.glob("cache/**/tree/quick")))
-        direct = best_seconds([*(["valgrind", "-q"] if tool == "valgrind" else []), executable], root, f"{CASES} tests")
-        empty = best_seconds(pytest, root / "python", passed)
-    print(f"{tool}: the executable alone {direct:.2f} s, {CASES} empty Python tests {empty:.2f} s")
-    for way, seconds in ours.items():
-        print(f"{tool}: declared with {way} {seconds:.2f} s, {seconds / (direct + empty):.1f} times their sum")
-    return int(max(ours.values()) > LIMIT * (direct + empty))
-
-
-if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+def native(bench: Bench) -> Iterator[Row]:
+    """native test cases under pytest"""
+    cases = bench.size(1000)
+    root = bench.directory / f"native-{cases}"
+    files = {
+        "cpp/CMakeLists.txt": CMAKE,
+        "cpp/quick.cpp": SOURCE.replace("CASES", str(cases)),
+        "python/test_empty.py": "".join(f"def test_{number}(): pass\n" for number in range(cases)),
+    }
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    pytest, shows = (bench.environment() / "pytest", "-q"), rf"\b{cases} passed"
+    own_cache = {"XDG_CACHE_HOME": str(root / "cache")}
+    ways = {"one `add_test`": (), "by `gtest_discover_tests`": ("--sanitize-configure=-DDISCOVER=1",)}
+    commands = [
+        Command((*pytest, "--sanitize=asan", *options), root / "cpp", shows, variables=own_cache)
+        for options in ways.values()
+    ]
+    bench.run(commands[0])
+    direct = Command((next(root.glob("cache/**/tree/quick")),), root, rf"PASSED +\] {cases} tests")
+    *ours, alone, empty = bench.medians(*commands, direct, Command(pytest, root / "python", shows))
+    for way, seconds in zip(ways, ours, strict=True):
+        beside = f"the executable, plus {cases:,} empty tests"
+        yield Row(f"{cases:,} GoogleTest cases, {way}", seconds, beside, alone + empty, 3)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import os
 import platform
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -13,12 +12,9 @@ from pathlib import Path
 from comparisons import COMPARISONS
 from harness import HEADER, Bench, Unmeasured
 
-# These are programs of their own, which print their own figures.
-PROGRAMS = {"rebuild": "a rebuild after one edit", "native": "native test cases under pytest"}
-
 
 def main() -> int:
-    jobs = {name: comparison.__doc__ for name, comparison in COMPARISONS.items()} | PROGRAMS
+    jobs = {name: comparison.__doc__ for name, comparison in COMPARISONS.items()}
     parser = argparse.ArgumentParser(
         description=__doc__,
         epilog="names:\n" + "\n".join(f"  {name:15}{job}" for name, job in jobs.items()),
@@ -43,9 +39,6 @@ def main() -> int:
 
 
 def measure(name: str, bench: Bench) -> bool:
-    if name in PROGRAMS:
-        print(flush=True)
-        return subprocess.call([sys.executable, Path(__file__).with_name(f"{name}.py")]) == 0
     try:
         for row in COMPARISONS[name](bench):
             print(row, flush=True)
