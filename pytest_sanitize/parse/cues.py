@@ -12,8 +12,8 @@ from pytest_sanitize.parse.reader import Reader
 
 _LONGEST_CACHED = 400
 _SURELY_A_FRAME = re.compile(r'\s*(?:#\d|File "|by 0x|@ )')
-# A debugger shows a message again, as an argument of the function that printed it.
-_IN_DEBUGGER_STRING = re.compile(r'= ?0x[0-9a-f]+ (?:<[^"]*> )?"[^"]*$')
+# A debugger shows a message again, as an argument of the function that printed it, and a test's id may hold one.
+_QUOTED = re.compile(r'= ?0x[0-9a-f]+ (?:<[^"]*> )?"[^"]*$|::\w+\[[^\]]*$')
 
 
 class Examined(NamedTuple):
@@ -69,6 +69,6 @@ class Cues:
             return None
         for kind in self._formats:
             if (kind.gate or not cues.isdisjoint(kind.cues)) and (match := kind.headline.search(text)):
-                quoted = _IN_DEBUGGER_STRING.search(text, max(0, match.start() - 400), match.start())
+                quoted = _QUOTED.search(text, max(0, match.start() - 400), match.start())
                 return None if quoted else (kind, match)
         return None

@@ -29,7 +29,9 @@ def join(first: Finding, second: Finding) -> Finding | None:
     if first.tool != second.tool or first.kind == "check-failed":
         if second.kind == UNNAMED_SIGNAL and (aborts or first.kind in SIGNAL_KINDS) and first.tool != "faulthandler":
             return replace(first, stacks=_stacks(first, second), raw=raw)
-        if aborts and first.kind != "abort" and second.kind == "abort":
+        # Abseil, libc++ and old Rust end the process with a trapping instruction.
+        traps = first.kind in ("check-failed", "assertion-failed", "panic") and second.kind in ("ill", "trap")
+        if traps or (aborts and first.kind != "abort" and second.kind == "abort"):
             return replace(first, stacks=_stacks(first, second), raw=raw)
     if first.kind == second.kind and first.kind in SIGNAL_KINDS and first.tool != second.tool:
         if first.tool == "faulthandler" and any(frame.line for frame in second.stacks[0].frames):

@@ -9,9 +9,9 @@ from pytest_sanitize.parse.reader import MOST_STACKS, OpenStack, Reader, kebab
 
 _TITLE = re.compile(
     r"(?P<who>Current thread's C stack trace|Current thread|Thread|Stack)"
-    r"(?P<name> 0x[0-9a-fA-F]+(?: \[.{0,80}\])?)? \(most recent call first"
+    r"(?P<name> 0x[0-9a-fA-F]+(?: \[.{0,80}\])?)?(?: \(most recent call first|(?<=[0-9a-f]{8}):$)"
 )
-_FRAME = re.compile(r'File "(.{0,1000}?)", line (\d{1,9}|\?\?\?) in (\S.*)')
+_FRAME = re.compile(r'File "(.{0,1000}?)", line (\d{1,9}|\?\?\?) in(?: (\S.*)|$)')  # Markdown eats `<module>`.
 _C_FRAME = re.compile(r'Binary file "(.{0,1000}?)"(?:, at (\w*)\+0x([0-9a-f]{1,16}))?')
 _ASIDE = re.compile(r"\s*(?:<no Python frame>|<tstate is freed>|Garbage-collecting|\.\.\.$|Python runtime state:)")
 _ESCAPE = re.compile(r"\\(x[89a-f][0-9a-f]|u[0-9a-f]{4}|U000[0-9a-f]{5})")
@@ -41,7 +41,7 @@ class Dump:
         self._open: OpenStack | None = None
 
     def take(self, text: str) -> bool:
-        if "(most recent" in text and (title := _TITLE.search(text)):
+        if ("(most recent" in text or text.endswith(":")) and (title := _TITLE.search(text)):
             if title["who"].endswith("trace"):
                 self._open = OpenStack(Role.THREAD, "C stack")
             else:
@@ -55,7 +55,7 @@ class Dump:
             return bool(_ASIDE.match(text))
         elif frame := _FRAME.search(text):
             line = int(frame[2]) if frame[2].isdigit() else None
-            self._open.add(Frame(_unescape(frame[3]), _unescape(frame[1]), line))
+            self._open.add(Frame(frame[3] and _unescape(frame[3]), _unescape(frame[1]), line))
         elif frame := _C_FRAME.search(text):
             offset = int(frame[3], 16) - 1 if frame[3] and not frame[2] else None
             self._open.add(Frame(frame[2] or None, module=frame[1], offset=offset))
@@ -89,7 +89,8 @@ def _unescape(text: str) -> str:
 class FaulthandlerReader(Reader):
     cues = (" error: ", "fatal exception: ", "Timeout (")
     headline = re.compile(
-        r"(?:Fatal Python error|(?P<windows>Windows) fatal exception): (?P<what>\S.*)|Timeout \((?P<limit>[\d:.]+)\)!"
+        r"(?:Fatal Python error|(?P<windows>Windows) fatal exception): (?:\(\w+ parachute\) )?(?P<what>\S.*)"
+        r"|Timeout \((?P<limit>[\d:.]+)\)!"
     )
     patience = 30
 

@@ -8,10 +8,10 @@ from functools import lru_cache
 from pytest_sanitize.model import Frame
 
 _NUMBERED = re.compile(
-    r"#(\d{1,4}):?\s+(?:0x[0-9a-fA-F]+(?:\s+in\b)?|(?=[^\s\d]))"
+    r"#(?: (?=\d+ +0x))?(\d{1,4}):?\s+(?:0x[0-9a-fA-F]+(?:\s+in\b)?|(?=[^\s\d]))"
     r"|^\s*(\d{1,4})\.?\s+(?:0x[0-9a-fA-F]+(?:\s+in\b|(?=\s+\())|(?=\S.*\+0x[0-9a-f]+\)$))"  # Markdown ate the #.
 )
-_BUILD_ID = re.compile(r" \(BuildId: ?[0-9a-f]*\)?$")
+_TRAILER = re.compile(r" \((?:BuildId: ?[0-9a-f]*|discriminator \d+)\)?$")
 _OFFSET = re.compile(r"\+0x([0-9a-fA-F]{1,16})\)$")
 _ARCHITECTURE = re.compile(r":(?:x86_64h?|arm64e?|i386|armv7\w?)$")
 _OLD_MACOS = re.compile(r" \(in ([^()]{1,200})\)(?: \+ \d+| \((\S+)\))?$")
@@ -41,7 +41,7 @@ def numbered_frame(text: str) -> tuple[int, Frame] | None:
 
 
 def describe(text: str) -> Frame:
-    text = _BUILD_ID.sub("", text.strip()).removesuffix("(<unknown module>)")
+    text = _TRAILER.sub("", text.strip()).removesuffix("(<unknown module>)")
     module = offset = None
     if end := _OFFSET.search(text):
         opening = _opening_bracket(text)

@@ -6,7 +6,7 @@ import re
 
 from pytest_sanitize.model import Finding, Frame, Role
 from pytest_sanitize.parse.frames import known
-from pytest_sanitize.parse.reader import UNNAMED_SIGNAL, OpenStack, Reader, signal_kind
+from pytest_sanitize.parse.reader import ABORTING, OpenStack, Reader, signal_kind, unnamed_signal
 
 _START = re.compile(
     r"\s*(?:[\w./-]{0,80}#(?P<number>\d{1,6})|(?P<bare>\d{1,6})\.?)\s+(?P<address>0x[0-9a-f]+ (?:in )?)?(?P<rest>\S.*)"
@@ -25,7 +25,6 @@ _BACKTRACE_COMMAND = re.compile(
 _ASIDE = re.compile(
     r"\[Switching to |\[Current thread is |Type <(?:RET|return)>|No symbol table info|No locals|Backtrace stopped"
 )
-_ABORTING = ("abort", "__GI_abort")
 _LONGEST_FRAME = 8192
 
 
@@ -47,15 +46,16 @@ def _frame(text: str) -> Frame:
 
 
 class GdbReader(Reader):
-    cues = ("SIG", "(gdb) ", "#0 ", "Signal: ")
+    cues = ("SIG", "(gdb) ", "#0 ", "ignal")
     headline = re.compile(
         r"(?:(?:Program|Thread [\d.]+(?: \"[^\"]{0,80}\")?) received|Program terminated with) signal "
-        r"(?P<signal>SIG[A-Z0-9]+|EXC_\w+|\d+), (?P<words>[^.]*)"
+        r"(?P<signal>SIG[A-Z0-9]+|EXC_\w+|\d+)(?:[,:] (?P<words>[^.]*)|\.?$)"
         r"|Signal: \d+ \((?P<journal>SEGV|ABRT|BUS|FPE|ILL)\)"
         rf"|(?P<command>{_BACKTRACE_COMMAND.pattern})"
         r"|#0  (?:0x[0-9a-f]{8,16} (?:in \S.* \((?:\)|$|[\w@]+=).*|\S+ \(\S+(?: \+ 0x\w+)?\)$)"
         r"|[^\s0]\S*(?:.* )?\((?:\)|[\w@]+=).*)"
-        r"|#0 0x0[0-9a-f]{15} in \S.* \((?:\)|[\w@]+=).*"
+        # With its spaces collapsed, only the arguments tell gdb's frame from a sanitizer's.
+        r"|#0 (?:0x[0-9a-f]{8,16} in )?[^\s\d].* \((?:\)(?: at | from |$)|[\w@]+=).*"
     )
     patience = 150  # `bt full` prints locals between frames, and a core dump's libraries come before its stack.
 
@@ -145,8 +145,7 @@ class GdbReader(Reader):
             kind = _kind(self._signal)
             message = f"{self._signal}, {self._words}" if self._words else self._signal
         elif len(frames) > 1 or (frames and self._asked):
-            aborted = any(frame.function in _ABORTING for frame in frames[:8])
-            kind, message = "abort" if aborted else UNNAMED_SIGNAL, "a backtrace; the log does not name the signal"
+            kind, message = unnamed_signal(frames)
         else:
             return None
         # A handler's frames lie above the fault.
@@ -167,7 +166,7 @@ class GdbReader(Reader):
             return max(whole, key=lambda stack: len(stack.frames))
         if named or same:
             return max(named or same, key=lambda stack: len(stack.frames))
-        faulted = (*_ABORTING, "<signal handler called>")
+        faulted = (*ABORTING, "<signal handler called>")
         guilty = [stack for stack in threads if any(frame.function in faulted for frame in stack.frames)]
         if guilty or top:
             return guilty[0] if guilty else None

@@ -13,10 +13,11 @@ from pytest_sanitize.parse.reader import UNNAMED_SIGNAL, Reader, signal_kind
 _FRAME = re.compile(
     r"(?P<pc>PC: )?@ +(?:0x[0-9a-f]+|[0-9A-F]{8,16}|\(nil\))(?: +(?:\d+|\(unknown\))(?= +\S))?(?P<rest> .*)?$"
 )
-_SIGNAL = re.compile(r"(?P<signal>SIG[A-Z]{3,4})\)? (?:\(@? ?\w+\) )?received (?:by PID |at time=)\d+")
+_SIGNAL = re.compile(r"(?P<signal>SIG[A-Z]{3,4})\)? (?:\(.{1,60}? )?received (?:by PID |at time=)\d+")
 _ABORTED = r"Aborted at \d+ \(unix time\)"
 _PLACE_FIRST = re.compile(r"(\S+:\d{1,9}) +(\S.*)")
 _TRAMPOLINES = ("_sigtramp", "__restore_rt", "FailureSignalHandler")
+_SHELL_SAYS_ABORTED = re.compile(r"(?<!error: )\bAborted(?:$| +\(core dumped\))")
 _TRACE_TITLE = re.compile(r"Check failure stack trace|StackTrace Information")
 
 
@@ -29,7 +30,7 @@ def _frame(text: str) -> Frame:
 
 
 class SignalReader(Reader):
-    cues = ("SIG", "(unix time)")
+    cues = ("SIG", "Aborted")
     headline = re.compile(rf"(?:\*{{1,3}} )?(?:{_SIGNAL.pattern}|{_ABORTED})")
     patience = 12
 
@@ -73,10 +74,10 @@ class SignalReader(Reader):
 
 
 class CheckReader(Reader):
-    cues = ("Check fail",)
-    gate = re.compile(r"Check fail(?:ed:|ure stack trace)")
+    cues = ("Check fail", "Aborted")
+    gate = re.compile(rf"Check fail(?:ed:|ure stack trace)|{_SHELL_SAYS_ABORTED.pattern}")
     headline = re.compile(
-        r"(?:\bF\d{4,8} [\d:.]{8,16} +(?:\d+ )?|: F |\[\d{4}-[\d :,.-]{8,30} [CF] \d+ \d+\] |FATAL:)"
+        r"(?:\bF\d{4,8} [\d:.]{8,16} +(?:\d+ )?|: F |\[\d{4}-[\d :,.-]{8,30} [CF] \d+ \d+\] (?:\(\w+\) )?|FATAL:)"
         r"(?P<file>[^\s\]]{1,300}?)[:(](?P<line>\d{1,9})\)?[\]:] +(?P<message>.*)"
         r"|(?:(?<!\S)(?P<file2>[^\s\[\]]{1,300}\.\w{1,3}):(?P<line2>\d{1,9})[\]:] +)?(?P<message2>Check failed: .*)"
         r"|Check failure stack trace"
@@ -86,8 +87,9 @@ class CheckReader(Reader):
     def __init__(self, headline: re.Match[str]) -> None:
         super().__init__(headline)
         self._message = headline["message"] or headline["message2"] or "a check failed"
-        # LOG(FATAL) does not say "Check failed"; the trace that follows it does.
-        self._sure = "Check fail" in headline.string
+        # LOG(FATAL) does not say "Check failed", and "Health Check failed" names no line: what follows must tell.
+        in_prose = headline["message2"] and not headline["file2"] and re.search(r"[A-Za-z]:? $", self.lead)
+        self._sure = "Check fail" in headline.string and not in_prose
         self._stack = self.begin(Role.ERROR)
         self._traced = False
         if file := headline["file"] or headline["file2"]:
@@ -99,6 +101,8 @@ class CheckReader(Reader):
     def take(self, text: str) -> bool:
         if self.claims(text):
             self._sure = self._traced = True
+        elif _SHELL_SAYS_ABORTED.search(text):
+            self._sure = self.done = True
         elif frame := _FRAME.search(text):
             self._stack.add(_frame(frame["rest"] or ""))
             self._sure = True

@@ -13,7 +13,7 @@ _RACE_TITLE = re.compile(
     r"(?:at \w+ )?by (?P<who>goroutine \d+|main goroutine):"
     r"|(?P<created>Goroutine \d+) \(\w+\) created at:"
 )
-_POSITION = re.compile(r"\s*(\S.{0,1000}?\.(?:go|s|c|cc|cpp|h)):(\d{1,9})(?: \+0x[0-9a-f]*| [fps][pc]=\w*)*$")
+_POSITION = re.compile(r"\s*(\S.{0,1000}?\.(?:go|s|c|cc|cpp|h|y)):(\d{1,9})(?: \+0x?[0-9a-f]*| [fps]\w?=?\w*)*$")
 _CALL = re.compile(r"\s*(?:created by (?P<creator>\S+)(?: in goroutine \d+)?|(?P<function>\S+)\([^()]*\))$")
 _ASIDE = re.compile(
     r"\s*(?:\[signal |PC=0x|signal arrived during|panic during panic|\.\.\..*elided|runtime: |non-Go func)"
@@ -28,13 +28,14 @@ _SURELY_GO = re.compile(
 
 
 class GoReader(Reader):
-    cues = ("panic", " error: ", "SIG", "DATA RACE")
+    cues = ("panic", " error: ", "SIG", "ignal", "DATA RACE")
     headline = re.compile(
         r"(?<![\w-])(?:(?P<panic>panic(?: serving \S{1,60})?)|fatal error): (?P<message>.+)"
-        r"|(?P<signal>SIG(?:SEGV|ABRT|BUS|FPE|ILL)): "
+        r"|(?<!signal )(?P<signal>SIG(?:SEGV|ABRT|BUS|FPE|ILL)): "  # `[signal SIGSEGV: ...]` explains a panic.
         r"(?:segmentation violation|abort|bus error|floating-point|illegal).*"
-        r"|WARNING: DATA RACE"
+        r"|Exception 0xc0000005 0x\w+ 0x\w+ 0x\w+$|WARNING: DATA RACE"
     )
+    gate = re.compile(rf"{headline.pattern}|signal arrived during")
     patience = 12
 
     def __init__(self, headline: re.Match[str]) -> None:
@@ -42,12 +43,14 @@ class GoReader(Reader):
         self._message = re.sub(r" ?\[recovered[^\]]*\]", "", headline["message"] or headline[0])
         if headline["message"]:
             self._kind = "panic" if headline["panic"] else "fatal-error"
+        elif headline["signal"]:
+            self._kind = signal_kind(headline["signal"]) or "segv"
         else:
-            self._kind = signal_kind(headline["signal"] or "") or "data-race"
+            self._kind = "data-race" if "RACE" in headline[0] else "segv"
         self._accesses: list[str] = []
         self._stack: OpenStack | None = None
         self._function: str | None = None
-        self._sure = bool(_SURELY_GO.match(self._message))
+        self._sure = bool(_SURELY_GO.match(self._message)) or "[recovered" in headline[0]
 
     def claims(self, text: str) -> bool:
         """A recovered panic is printed again, and a dying runtime may fail again while it prints its stacks."""
@@ -64,10 +67,11 @@ class GoReader(Reader):
             self._open(role, (title["who"] or title["created"]).lower())
             if title["access"] and len(self._accesses) < 2:
                 self._accesses.append(f"{title['access'].lower()} by {title['who']}")
-        elif self._stack and (place := _POSITION.match(text)):
+        elif (self._stack or (self._sure and self._function)) and (place := _POSITION.match(text)):
+            self._stack = self._stack or self.begin(Role.ERROR)  # On Windows the first stack has no title.
             self._stack.add(Frame(self._function, place[1], int(place[2])))
             self._function = None
-        elif self._stack and (call := _CALL.match(text)):
+        elif (self._stack or self._sure) and (call := _CALL.match(text)):
             self._function = call["function"] or call["creator"]
         elif _ASIDE.match(text):
             self._sure = self._sure or "[signal " in text or "PC=0x" in text

@@ -11,7 +11,7 @@ DETECTED = "detected memory leaks"
 
 
 def amount(size: int, blocks: int) -> str:
-    return f"{size} bytes in {blocks} blocks"
+    return f"{size:,} byte{'s' * (size != 1)} in {blocks:,} block{'s' * (blocks != 1)}"
 
 
 class LeakReader(SanitizerReader):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import re
 from typing import NamedTuple
 
@@ -15,6 +16,12 @@ _COLOUR = re.compile(
 # GitHub turns `#3` into a link to an issue, and its log viewer puts a link to each line into copied text.
 _ISSUE_LINK = re.compile(r"\[(#\d{1,4})\]\(https?://[^\s)]{1,300}\)")
 _LINE_LINK = re.compile(r"\[\d{1,7}\]\(https?://[^\s)]{1,300}\)")
+# Trackers that import a thread escape it, and put a zero-width space into `#3` so that it links nowhere.
+_ENTITY = re.compile(r"&(?:lt|gt|amp|quot|apos|nbsp|#\d{2,5}|#x[0-9a-f]{2,4});")
+_MARKUP_AT_END = re.compile(r"(?:<br ?/?>|</(?:pre|code|p|details)>)+$")
+_EMPHASIS = re.compile(r"(?<![*\w])\*\*(?=[#\w])(.{1,4000}[^*\s])\*\*$|`(#\d{1,4})`")
+_POINTER = re.compile(r"(?<=[\d)]) +<-{2,}.*")  # "<-- here", added by whoever pasted it.
+_TYPOGRAPHY = str.maketrans({"\xa0": " ", "\ufeff": None, "\u200b": None, "\u201c": '"', "\u201d": '"'})
 _RAY_REPEATS = re.compile(r" ?\[repeated \d+x across cluster\].*")
 
 _CLOCK = r"\d\d?:\d\d:\d\d(?:[.,:]\d{1,9})?"
@@ -33,7 +40,7 @@ _PREFIX = re.compile(
     rf"|[A-Z][a-z]{{2}} [ \d]\d {_CLOCK} \S{{1,80}} (?P<unit>[^\s:]{{1,80}}):(?: |$)"  # syslog
     rf"|{_DATE} {_CLOCK} +(?P<app>\d+)(?:-\d+/\S+| +\d+) [VDIWEFA][ /][^:]{{0,80}}:(?: |$)"  # logcat
     r"|[VDIWEFA]/[\w.-]{1,80} {0,20}(?:\( {0,6}\d+\))?:(?: |$)"
-    rf"|\[{_DATE} {_CLOCK} [A-Z] \d+ \d+\] (?:\(\w+\) )?[\w.-]{{1,80}}:\d+:(?: |$)"  # Ray's logger
+    rf"|\[{_DATE} {_CLOCK} [DIWE] \d+ \d+\] (?:\(\w+\) )?[\w.-]{{1,80}}:\d+:(?: |$)"  # Ray's logger
     rf"|\[(?:{_DATE}[T ])?{_CLOCK}{_ZONE}\]:?(?: |$)"
     rf"|(?:{_DATE}[T ])?{_CLOCK}{_ZONE}(?: std(?:out|err) [FP])?(?: {{1,2}}|$)"
     r"|\[ {0,6}\d{1,7}\.\d{3,9}\](?: |$)"  # dmesg
@@ -71,11 +78,22 @@ def clean(text: str) -> str:
             text = _LINE_LINK.sub("", _ISSUE_LINK.sub(r"\1", text))
         if "[repeated " in text:
             text = _RAY_REPEATS.sub("", text)
+    text = _without_markup(text.replace("\0", "").rstrip())
+    return text if text.isascii() else text.translate(_TYPOGRAPHY).rstrip()
+
+
+def _without_markup(text: str) -> str:
+    if text.endswith(">"):
+        text = _MARKUP_AT_END.sub("", text)
+    if "&" in text and "</" not in text:  # Valgrind's XML keeps its entities.
+        text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
+    if text.endswith("**") or "`#" in text:
+        text = _EMPHASIS.sub(lambda marked: marked[1] or marked[2], text)
+    if "<--" in text:
+        text = _POINTER.sub("", text)
     if text.endswith("`") and (text.startswith("`") or text.count("`") % 2):
         text = text.strip("`")
-    if not text.isascii():
-        text = text.replace("\xa0", " ").replace("\ufeff", "")
-    return text.replace("\0", "").rstrip()
+    return text.rstrip()
 
 
 def split_prefixes(text: str) -> Line:

@@ -6,9 +6,9 @@ import re
 
 from pytest_sanitize.model import Finding, Frame, Role
 from pytest_sanitize.parse.frames import known, position
-from pytest_sanitize.parse.reader import Reader, signal_kind
+from pytest_sanitize.parse.reader import Reader, signal_kind, unnamed_signal
 
-_FRAME = re.compile(r"frame #?(\d{1,6}): 0x[0-9a-f]+(?: ([^`]{1,300})`(.*)| ?(.*))")
+_FRAME = re.compile(r"frame #?(\d{1,6}):(?: 0x[0-9a-f]+|(?= \S+`))(?: ([^`]{1,300})`(.*)| ?(.*))")
 _THREAD = re.compile(r"thread #?(\d+)[,:]|^\s*thread #(\d+)$")
 _AT = re.compile(r" at ([^\"()]{1,1000}:\d{1,9})$")
 _GLUED = re.compile(r"(\S{1,200}?\.(?:dylib|so))\\?(.*)")  # Markdown ate the backquote.
@@ -19,28 +19,35 @@ _EXCEPTIONS = {
     "EXC_BAD_INSTRUCTION": "ill",
     "EXC_ARITHMETIC": "fpe",
     "EXC_BREAKPOINT": "trap",
+    "hit program assert": "abort",
+    "Exception 0xc0000005": "segv",
 }
 
 
 class LldbReader(Reader):
-    cues = ("stop reason = ",)
+    cues = ("stop reason = ", "frame #0")
     headline = re.compile(
-        r"(?:\* )?(?:thread #?(?P<thread>\d+)[,:].{0,600}?)?stop reason = "
-        rf"(?P<reason>(?:signal (?P<signal>SIG[A-Z]+)|(?P<exception>{'|'.join(_EXCEPTIONS)})"
-        r"|(?P<assertion>hit program assert)|Exception 0xc0000005).*)"
+        r"(?:\* )?(?:thread #?(?P<thread>\d+)[,:].{0,600}?)?stop reason = (?P<reason>.+)"
+        r"|(?:\* )?frame #0: 0x[0-9a-f]+ \S+`.*"  # A backtrace that was pasted without its stop.
     )
     patience = 60
 
     def __init__(self, headline: re.Match[str]) -> None:
         super().__init__(headline)
-        self._headline = headline
-        self._stack = self.begin(Role.ERROR, f"thread {headline['thread']}" if headline["thread"] else "")
+        self._reason = headline["reason"]
+        self._thread = headline["thread"]
+        self._stack = self.begin(Role.ERROR, f"thread {self._thread}" if self._thread else "")
         self._number = -1
+        if not self._reason:
+            self.take(headline[0])
 
     def claims(self, text: str) -> bool:
-        """`bt` repeats the stop's headline."""
+        """`bt` repeats the stop's headline, and `bt all` gives the reasons of other threads."""
         again = self.headline.search(text)
-        return bool(again and again["reason"] == self._headline["reason"])
+        if not again:
+            return False
+        bystander = again["thread"] and again["thread"] != self._thread and not _kind(again["reason"])
+        return again["reason"] in (None, self._reason) or bool(bystander)
 
     def take(self, text: str) -> bool:
         if frame := _FRAME.search(text):
@@ -60,12 +67,18 @@ class LldbReader(Reader):
         return True
 
     def finding(self) -> Finding | None:
-        headline = self._headline
-        if headline["signal"]:
-            kind = signal_kind(headline["signal"])
-        else:
-            kind = "abort" if headline["assertion"] else _EXCEPTIONS.get(headline["exception"], "segv")
-        return self.build("lldb", kind, headline["reason"]) if kind else None
+        if self._reason:
+            kind = _kind(self._reason)
+            return self.build("lldb", kind, self._reason) if kind else None
+        frames = self.stacks[0].frames
+        return self.build("lldb", *unnamed_signal(frames)) if len(frames) > 1 else None
+
+
+def _kind(reason: str) -> str | None:
+    """None for a breakpoint, a step, or a signal that is no crash."""
+    if signal := re.match(r"signal (SIG[A-Z]+)", reason):
+        return signal_kind(signal[1])
+    return next((kind for words, kind in _EXCEPTIONS.items() if reason.startswith(words)), None)
 
 
 def _frame(module: str | None, text: str) -> Frame:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from pytest_sanitize.model import Finding
+from pytest_sanitize.parse.asserts import AssertReader
 from pytest_sanitize.parse.cues import Cues
 from pytest_sanitize.parse.faulthandler import FaulthandlerReader
 from pytest_sanitize.parse.gdb import GdbReader
 from pytest_sanitize.parse.glog import CheckReader, SignalReader
 from pytest_sanitize.parse.go import GoReader
 from pytest_sanitize.parse.leaks import LeakReader
-from pytest_sanitize.parse.libc import AssertReader, HeapReader, TerminateReader
+from pytest_sanitize.parse.libc import HeapReader, TerminateReader
 from pytest_sanitize.parse.lldb import LldbReader
 from pytest_sanitize.parse.memory import MemoryReader
 from pytest_sanitize.parse.reader import Reader
@@ -19,7 +20,7 @@ from pytest_sanitize.parse.rust import RustReader
 from pytest_sanitize.parse.scanner import Scanner
 from pytest_sanitize.parse.startup import startup_hint
 from pytest_sanitize.parse.ubsan import UbsanReader
-from pytest_sanitize.parse.valgrind_text import ValgrindReader
+from pytest_sanitize.parse.valgrind_text import LeakSummaryReader, ValgrindReader
 from pytest_sanitize.parse.valgrind_xml import ValgrindXmlReader
 
 __all__ = ["parse_chunks", "parse_text", "startup_hint"]
@@ -35,6 +36,7 @@ FORMATS: tuple[type[Reader], ...] = (
     AssertReader,
     HeapReader,
     ValgrindReader,
+    LeakSummaryReader,
     RustReader,
     LldbReader,
     GdbReader,

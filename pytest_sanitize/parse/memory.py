@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from pytest_sanitize.model import Finding, Role
-from pytest_sanitize.parse.reader import kebab, signal_kind, sized
+from pytest_sanitize.parse.reader import UNNAMED_SIGNAL, kebab, signal_kind, sized
 from pytest_sanitize.parse.sanitizer import NAME, TOOLS, SanitizerReader
 
 # Headlines that are sentences. The names are those of the SUMMARY line, which a cut report lacks.
@@ -29,6 +29,8 @@ _SENTENCES = {
     "access-violation": "segv",
     "int-divide-by-zero": "fpe",
     "illegal-instruction": "ill",
+    "breakpoint": "trap",
+    "UNKNOWN SIGNAL": UNNAMED_SIGNAL,
     "crashed on unknown address": "segv",
     "data race on vptr": "data-race",
     "data race": "data-race",
@@ -100,8 +102,9 @@ class MemoryReader(SanitizerReader):
             self._tool, self._kind = ("asan", _UNNAMED) if headline["access"] else ("tsan", "data-race")
             self._what = ""
             self.detail(headline.string)
-        # Prose and command lines name sanitizers too: "AddressSanitizer use-after-free in parser".
-        self._mention = headline.start() == headline.start("name") and " 0x" not in self._what
+        # Prose, command lines and tests of sanitizers name kinds too: "AddressSanitizer use-after-free in parser".
+        quoted = self.lead.endswith(('"', "'", "CHECK: ")) and not headline[0].startswith("==")
+        self._mention = (quoted or headline.start() == headline.start("name")) and " 0x" not in self._what
         if self._headless:
             self.summary, self.patience = self._what, 6
 

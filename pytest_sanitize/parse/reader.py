@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -16,10 +16,17 @@ LONGEST_MESSAGE = 500
 _SIGNAL_KINDS = {"SEGV": "segv", "ABRT": "abort", "FPE": "fpe", "BUS": "bus", "ILL": "ill", "TRAP": "trap"}
 SIGNAL_KINDS = frozenset(_SIGNAL_KINDS.values())
 UNNAMED_SIGNAL = "crash"  # The kind of a backtrace whose signal is not in the log.
+ABORTING = ("abort", "__GI_abort")
 
 
 def signal_kind(name: str) -> str | None:
     return _SIGNAL_KINDS.get(name.removeprefix("SIG"))
+
+
+def unnamed_signal(frames: Sequence[Frame]) -> tuple[str, str]:
+    """The kind and the message of a debugger's backtrace that was pasted without its stop."""
+    aborted = any(frame.function in ABORTING for frame in frames[:8])
+    return "abort" if aborted else UNNAMED_SIGNAL, "a backtrace; the log does not name the signal"
 
 
 def kebab(words: str) -> str:

@@ -24,7 +24,7 @@ class RustReader(Reader):
         r"(?:thread ['\u2018][^'\u2019]{0,200}['\u2019](?: \(\d+\))? |(?=panicked at (?:'|\S+\.rs:\d)))"
         r"(?:panicked at ?(?P<rest>.*)|has overflowed its stack)"
     )
-    patience = 8
+    patience = 30  # A long message stands between the headline and the backtrace.
 
     def __init__(self, headline: re.Match[str]) -> None:
         super().__init__(headline)

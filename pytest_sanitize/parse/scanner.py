@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pytest_sanitize.model import Finding
 from pytest_sanitize.parse import echoes
 from pytest_sanitize.parse.cues import Cues
+from pytest_sanitize.parse.folds import unfold
 from pytest_sanitize.parse.lines import Line, clean, learn_prefix, shorten, split_prefixes
 from pytest_sanitize.parse.reader import Reader
 
@@ -22,9 +23,6 @@ _EARLIER_LINES = 120
 _CONTEXT = 16 * 1024
 _ECHO_DISTANCE = 12
 _UNIQ_COUNT = re.compile(r" {1,6}(\d{1,6}) ")
-# A report inside a JSON string, a Python repr or a syslog record.
-_FOLDED = re.compile(r"(?:\\n|#012)(?:\s*#\d+ |\\n|#012|\\t|#011|==\d+==|  File |  what\(\))")
-_FOLD = re.compile(r"(?:\\r)?\\n|#012")
 
 
 def _same_writer(one: tuple[str, ...], other: tuple[str, ...]) -> bool:
@@ -104,7 +102,8 @@ class Scanner:
                     self._pending = text[position:] + self._pending  # The next piece may have their cue.
                     break
             end = text.index("\n", position)
-            self._line(text[position:end])
+            for original in unfold(text[position:end]):
+                self._line(original)
             position = end + 1
             if self._ready:
                 yield from self._drain()
@@ -127,10 +126,6 @@ class Scanner:
         return start, hit + 1
 
     def _line(self, original: str) -> None:
-        if ("\\n" in original or "#012" in original) and _FOLDED.search(original):
-            for piece in _FOLD.split(original):
-                self._line(piece.replace("\\t", "\t").replace("#011", "\t").replace('\\"', '"'))
-            return
         self._number += 1
         original, line, headline = self._cues.examine(original)
         reports = self._candidates(line)

@@ -6,7 +6,7 @@ import re
 
 from pytest_sanitize.model import Finding, Frame
 from pytest_sanitize.parse.frames import describe, path_start, position
-from pytest_sanitize.parse.reader import kebab
+from pytest_sanitize.parse.reader import LONGEST_MESSAGE, kebab
 from pytest_sanitize.parse.sanitizer import SanitizerReader
 
 UNNAMED = "undefined-behavior"
@@ -43,6 +43,10 @@ _KINDS = tuple(
         (r"^control flow integrity check", "cfi-bad-type"),
     )
 )
+_UNMISTAKABLE = (
+    r"(?:un)?signed integer overflow: |(?:load of|store to|member \w+ \w+|reference binding to) (?:misaligned|null) "
+    r"|shift exponent |left shift of |null pointer passed as |applying \S+ offset "
+)
 _CONVERSION = re.compile(r"\((\d{1,4})-bit, (\w+)\) to type .{0,300}\((\d{1,4})-bit, (\w+)\)")
 _NOTE = re.compile(r"\bnote: |<memory cannot be printed>|^(?: +[0-9a-f]{2}){8}|^\s*\^~*$|^\s*(?:invalid )?vptr")
 
@@ -60,7 +64,8 @@ class UbsanReader(SanitizerReader):
     cues = (" error: ", "Sanitizer")
     # Go also says "runtime error", but after no position.
     headline = re.compile(
-        r"(?:(?<=[\d)])|(?<=<unknown>)): runtime error: (?P<message>.+)"
+        rf"(?:(?:(?<=[\d)])|(?<=<unknown>)): ?runtime error: |(?::\?: )?runtime error: (?={_UNMISTAKABLE}))"
+        r"(?P<message>.+)"
         rf"|SUMMARY: (?:UndefinedBehavior|Address|Thread|Memory)Sanitizer: {UNNAMED} (?P<place>.*)"
     )
     patience = 12
@@ -86,14 +91,18 @@ class UbsanReader(SanitizerReader):
         return not summary["rest"][:3].isupper()  # SEGV and its kin end another report.
 
     def detail(self, text: str) -> bool:
+        whole = f"{self._message} {text.strip()}"
+        if kind_of(self._message) == UNNAMED != kind_of(whole) and len(whole) < LONGEST_MESSAGE:
+            self._message = whole  # It was wrapped before the words that tell its kind.
+            return True
         return bool(_NOTE.search(text))
 
     def finding(self) -> Finding | None:
         named, _, place = (self.summary or UNNAMED).partition(" ")
         kind = kind_of(self._message) if named == UNNAMED else kebab(named) or UNNAMED
+        if kind == UNNAMED and not (self.summary or self._stated.column or self.stacks[0].frames):
+            return None  # Interpreters say "runtime error" after a line number too.
         if self._stated.line or (self._stated.module and not self.stacks[0].frames):
             self.stacks[0].frames.insert(0, self._stated)
-        elif kind == UNNAMED and not self.summary:
-            return None
         self.use_summary_place(place)
         return self.build("ubsan", kind, self._message, self.python_stacks())

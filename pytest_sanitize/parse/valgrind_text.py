@@ -7,6 +7,7 @@ import re
 from pytest_sanitize.model import Finding, Frame, Role
 from pytest_sanitize.parse import valgrind_words
 from pytest_sanitize.parse.frames import known, position
+from pytest_sanitize.parse.leaks import amount
 from pytest_sanitize.parse.reader import OpenStack, Reader, signal_kind
 
 _FRAME = re.compile(r"\b(at|by) 0x[0-9A-Fa-f]+: ?(.*)")
@@ -82,3 +83,24 @@ class ValgrindReader(Reader):
         if not named or (named[0] == "memory-leak" and valgrind_words.is_no_leak(named[1])):
             return None
         return self.build("valgrind", named[0], ", ".join((named[1], *self._details)))
+
+
+class LeakSummaryReader(Reader):
+    """Without --leak-check=full, the totals are all that Valgrind says of leaks."""
+
+    cues = ("Rerun with --leak-check",)
+    gate = re.compile("to see details")
+    headline = re.compile(r"definitely lost: (?P<size>[1-9][\d,]{0,25}) bytes in (?P<blocks>[\d,]{1,26}) blocks")
+    patience = 12
+
+    def __init__(self, headline: re.Match[str]) -> None:
+        super().__init__(headline)
+        self._amount = amount(*map(valgrind_words.number, headline.groups()))
+
+    def take(self, text: str) -> bool:
+        self.done = self.cues[0] in text
+        return self.done
+
+    def finding(self) -> Finding | None:
+        message = f"{self._amount} definitely lost; --leak-check=full shows where"
+        return self.build("valgrind", "memory-leak", message) if self.done else None

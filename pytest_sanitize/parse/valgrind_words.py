@@ -52,14 +52,14 @@ _TITLES = tuple(
 )
 
 
-def _number(text: str) -> int:
+def number(text: str) -> int:
     return int(text.replace(",", "").strip("+-") or 0) * (-1 if text.startswith("-") else 1)
 
 
 def classify(what: str) -> tuple[str, str] | None:
     """The kind and the message of an error. None: it is not one that we know."""
     if leak := _LEAK.search(what):
-        size, blocks = _number(leak["more_size"] or leak["size"]), _number(leak["more_blocks"] or leak["blocks"])
+        size, blocks = number(leak["more_size"] or leak["size"]), number(leak["more_blocks"] or leak["blocks"])
         return "memory-leak", f"{amount(size, blocks)} {leak['how']}"
     kind = next((kind for pattern, kind in _KINDS if pattern.search(what)), None)
     if kind is None:
@@ -79,7 +79,7 @@ def role_after(sentence: str) -> Role | None:
 def detail(sentence: str) -> str | None:
     """What an auxiliary sentence adds to the message."""
     if block := _BLOCK.search(sentence):
-        distance, size = _number(block[1]), sized(str(_number(block[3])), freed=block[4] == "free")
+        distance, size = number(block[1]), sized(str(number(block[3])), freed=block[4] == "free")
         return f"{distance} byte{'' if distance == 1 else 's'} {block[2]} {size} block"
     if origin := re.search(r"Uninitialised value was (created by .*)", sentence):
         return origin[1]

@@ -6,6 +6,7 @@ A log may give a module, a whole path, a base name or only a function, so each o
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Sequence
 
 from pytest_sanitize.model import Frame
@@ -21,7 +22,8 @@ _MODULE = re.compile(
 )
 _DIRECTORY = re.compile(
     r"(?:^|/)(?:compiler-rt|libsanitizer|sanitizer_common|libstdc\+\+-v3|libsupc\+\+|libcxx(?:abi)?|libgcc|sysdeps"
-    r"|e?glibc(?:-[\w.]+)?|coregrind|m_replacemalloc|vctools|lib-dynload)/"
+    r"|e?glibc(?:-[\w.]+)?|coregrind|m_replacemalloc|vctools|lib-dynload|libc\+\+(?:abi)?|mallocng"
+    r"|libfuzzer(?=/Fuzzer)|backtrace-\d[\d.]*)/"
     r"|/include/(?:[\w.-]+/)?c\+\+/|/lib(?:64)?/(?:gcc|clang)/|/VC/(?:Tools/MSVC|include)/|/Windows Kits/|^minkernel/"
     r"|^/usr/include/(?:[\w-]+/)?(?:bits/|sys/|\w+\.h$)"
     r"|^(?:\.\.?/)*(?:csu|nptl|libio|stdio-common|dlfcn|nss)/"
@@ -32,11 +34,17 @@ _DIRECTORY = re.compile(
     r"|^/rustc/|(?:^|/)library/(?:std|core|alloc|test|panic_\w+)/src/|(?:^|/)lib(?:std|core|alloc|panic_\w+)/.*\.rs$"
     r"|(?:^|/src/)(?:pkg/)?(?:runtime|syscall|reflect|sync|testing|internal/runtime)/[\w/]+\.(?:go|s)$"
     r"|(?:^/usr/(?:local|lib)/go(?:lang|-[\d.]+)?|/Go|/go/[\d.]+/\w+|/libexec|/toolchain@[^/]+|^\$?GOROOT)/src/.*\.go$"
-    r"|^_cgo_gotypes\.go$|^_testmain\.go$|^<"
+    r"|(?:^|/)_cgo_gotypes\.go$|^_testmain\.go$|^<"
 )
 _PYTHON_LIBRARY = re.compile(
     r"/(?:lib(?:64)?/(?:python|pypy)[\d.]+t?|Lib|lib-python/[\d.]+"
     r"|(?:[Pp]ython\d+(?:-32)?|envs/[^/]+|\w*conda\d?)/lib)/(?!.*-packages/)(?!\w+-packages/)"
+)
+_WINDOWS_LIBRARY = re.compile(r"[A-Za-z]:/.*/lib/(\w+)(?:\.py$|/)")
+_GO_LIBRARY = re.compile(
+    r"(?:archive|bufio|bytes|compress|container|context|crypto|database|encoding|fmt|go|hash|html|image|internal|io|log"
+    r"|maps|math|mime|net|os|path|reflect|regexp|slices|sort|strconv|strings|sync|syscall|testing|text|time|unicode)"
+    r"(?:/[\w/]+)?(?=\.)"
 )
 _TEST_RUNNER = re.compile(r"/(?:_pytest|pluggy|xdist|execnet)/|/pytest/__main__\.py$|/bin/py\.?test$")
 # Names that no project is likely to use. `main.c`, `alloc.c` and `thread.c` are not among them.
@@ -51,6 +59,7 @@ _FILE = re.compile(
     r"|string_fortified\.h|string3\.h|stdio2\.h|gthr-\w+\.h|eh_\w+\.cc|vterminate\.cc|(?:new|del)_op\w*\.cc"
     r"|stl_\w+\.h|\w+\.tcc|basic_string\.h|char_traits\.h|(?:new_allocator|alloc_traits|unique_ptr|shared_ptr\w*)\.h"
     r"|boost_sp_\w+\.h|std_(?:function|thread|mutex)\.h|atomic_base\.h|atomicity\.h|hashtable_policy\.h|predefined_ops\.h"
+    r"|\w+mmintrin\.h|avx\w*intrin\.h|arm_neon\.h|exception_ptr\.h|aligned_buffer\.h|ostream_insert\.h"
     r"|vector|string|string_view|memory|functional|thread|mutex|future|tuple|array|optional|variant|algorithm|utility"
     r"|map|set|list|deque|new|atomic|[io]?f?s?stream|streambuf|type_traits|unordered_(?:map|set)|x(?:string|memory|utility|tree)|__\w+"
     r"|ceval\.[ch]|obmalloc\.c|gcmodule\.c|bltinmodule\.c|pythonrun\.c|pylifecycle\.c|pystate\.c|importdl\.c|getargs\.c"
@@ -67,7 +76,7 @@ _CPYTHON_FUNCTION = re.compile(
     r"|Buffer|Gen|Capsule|Interpreter\w*)_)|pymain_|(?:cfunction|method)_(?:vectorcall|call)|pymalloc_"
 )
 _FUNCTION = re.compile(
-    r"(?:std|__gnu_cxx|__gnu_debug|__cxxabiv1|__(?:[atlm]san|ubsan|hwasan|sanitizer|interception))::"
+    r"(?:std|fuzzer|__gnu_cxx|__gnu_debug|__cxxabiv1|__(?:[atlm]san|ubsan|hwasan|sanitizer|interception))::"
     r"|_{2,3}(?:interceptor|[atlm]san|ubsan|hwasan|sanitizer|GI|libc|libcpp|cxa|gthread|pthread|lll|futex|assert|fortify"
     r"|stack_chk|chk|run_exit|scrt|nptl|restore_rt|gxx_personality|clone|rust)(?:_|$)"
     r"|_IO_|_dl_|_Unwind_|_int_(?:malloc|free|realloc|memalign)|_pthread_|_sigtramp|wrap__Z|rust_(?:begin_unwind|panic)"
@@ -76,7 +85,7 @@ _FUNCTION = re.compile(
     r"|mem(?:cpy|move|set|cmp|chr)|str(?:n?len|n?cpy|n?cat|n?cmp|n?dup|r?chr|str|n?casecmp|to[dfl]|toull?|toll)"
     r"|v?(?:f|s|sn|as)?printf|v?[fs]?scanf|f(?:puts|gets|read|write|open|close|flush)|puts|ato[ifl]|qsort(?:_r)?"
     r"|pthread_(?:create|join|kill|once|(?:mutex|cond|spin|rwlock)_\w+)|start_thread|malloc_(?:printerr|consolidate)"
-    r"|unlink_chunk|munmap_chunk|sysmalloc|tcache_(?:get|put)|printf_common|execute_native_thread_routine\w*)"
+    r"|unlink_chunk|munmap_chunk|sysmalloc|tcache_\w+|printf_common|execute_native_thread_routine\w*)"
     r"(?:_(?:chk|internal|sse|ssse|avx|evex|erms)\w*)?$"
 )
 # glibc keeps most functions in a file of the same name, and gives its inner ones reserved names.
@@ -87,7 +96,12 @@ _LIBC_BY_FILE = re.compile(
     r"|exec[lv]\w*|fork|system|syscall|syslog|nanosleep|sem_\w+|str\w+|mem\w+|wcs\w+|backtrace|cxa_\w+"
 )
 _RESERVED = re.compile(r"__(?!pyx|Pyx|cxx_global|static_init|tcf_|wrap_|module_|device_stub|invoke)[a-z_]")
-_RUST_LIBRARY = re.compile(r"<?(?:core|alloc|std)::")
+_RUST_LIBRARY = re.compile(r"<?(?:core|alloc|std|backtrace)::")
+# Valgrind and macOS show a call inlined from libstdc++ with neither its namespace nor its directory.
+_INLINED_FROM_CXX = re.compile(
+    r"(?:hashtable|invoke|move|allocator|refwrap|exception|functional_hash|chrono)\.h "
+    r"(?:_[MS]_\w+|__\w+|swap|move|forward|~?allocator|~?_Hashtable)"
+)
 
 
 def is_runtime_module(module: str) -> bool:
@@ -97,7 +111,9 @@ def is_runtime_module(module: str) -> bool:
 def is_runtime_file(file: str) -> bool:
     path = file.replace("\\", "/")
     if path.endswith((".py", "pytest")):
-        return bool(_PYTHON_LIBRARY.search(path) or _TEST_RUNNER.search(path))
+        on_windows = _WINDOWS_LIBRARY.match(path)
+        standard = on_windows and on_windows[1] in sys.stdlib_module_names and "-packages/" not in path
+        return bool(standard or _PYTHON_LIBRARY.search(path) or _TEST_RUNNER.search(path))
     if _DIRECTORY.search(path):
         return True
     directory, _, name = path.rpartition("/")
@@ -116,7 +132,11 @@ def is_runtime(frame: Frame) -> bool:
         return True
     if not frame.line and _RUST_LIBRARY.match(frame.function):
         return True
+    if package := _GO_LIBRARY.match(frame.function):
+        return f"/src/{package[0]}/" in (frame.file or "")
     name = qualified_name(frame.function)
+    if _INLINED_FROM_CXX.fullmatch(f"{frame.file} {name}"):
+        return True
     if name in ("start", "clone", "exit") and frame.line:
         return base_name(frame.file or "").startswith(f"{name}.")
     stem, _, suffix = (frame.file or "").rpartition(".")

@@ -1,5 +1,6 @@
 """Logs as people paste them."""
 
+import html
 import itertools
 import json
 import re
@@ -52,6 +53,10 @@ def prefixed(text, prefix):
     return "".join(f"{prefix.format(n=n % 60)}{line}".rstrip() + "\n" for n, line in enumerate(text.splitlines()))
 
 
+def docker_record(line):
+    return json.dumps({"log": line, "stream": "stderr"}).replace("<", "\\u003c")
+
+
 def frames(findings):
     return [[(stack.role, stack.frames) for stack in finding.stacks] for finding in findings]
 
@@ -76,6 +81,12 @@ def test_each_form_reads_the_same_behind_any_prefix(name):
         pytest.param(lambda text: text.replace("\n", " [repeated 3x across cluster]\n"), id="Ray"),
         pytest.param(lambda text: text.replace("0x4f", "0x4[114](https://example.org/x#step:5:115)f"), id="links"),
         pytest.param(lambda text: re.sub(r"(?m)^( *)#(?=\d+ +0x)", r"\1", text), id="no frame marks"),
+        pytest.param(lambda text: html.escape(text).replace("\n", "<br>\n"), id="HTML"),
+        pytest.param(lambda text: re.sub(r"#(?=\d)", "#&#8203;", text), id="imported into a tracker"),
+        pytest.param(lambda text: re.sub(r'"(.*?)"', "\u201c\\1\u201d", text), id="curly quotes"),
+        pytest.param(lambda text: re.sub(r"(?m)(#\d .*\d)$", r"**\1**", text), id="bold frames"),
+        pytest.param(lambda text: re.sub(r"(?m)(:\d+)$", r"\1  <--- here", text), id="annotated"),
+        pytest.param(lambda text: "\n".join(map(docker_record, text.splitlines(True))), id="Docker's JSON"),
         pytest.param(lambda text: "tests/test_a.py::test_b[x y] " + text.lstrip(), id="begins in mid-line"),
     ],
 )
@@ -94,6 +105,43 @@ def test_hard_wrapped_frames_are_joined(name, width):
 
 def test_a_report_inside_a_json_string_is_unfolded():
     assert gist(read(json.dumps({"level": "error", "stderr": ASAN}))) == FORMS["asan"][0]
+
+
+@pytest.mark.parametrize("name", ["asan", "valgrind with base names", "faulthandler under xdist"])
+def test_a_report_whose_line_ends_became_spaces_is_unfolded(name):
+    expected, text = FORMS[name]
+    assert gist(read(" ".join(text.split()))) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Fatal glibc error: malloc.c:2599 (sysmalloc): assertion failed: (old_size == 0)", "glibc heap-corruption"),
+        ("Fatal glibc error: malloc assertion failure in sysmalloc: (old_size == 0)", "glibc heap-corruption"),
+        ("app: malloc.c:2379: sysmalloc: Assertion `old_size == 0' failed.", "glibc heap-corruption"),
+        ("Fatal glibc error: tpp.c:83 (__pthread_tpp_change): assertion failed: prio == -1", "glibc assertion-failed"),
+        ("Assertion failed: n > 0 (src/ring.c: pop: 12)", "glibc assertion-failed ring.c:12"),
+        ("/usr/include/c++/v1/optional:812: assertion has_value() failed: it is disengaged", "cxx assertion-failed"),
+        ("Assertion failed!\n\nProgram: a.exe\nFile: gc.c, Line 54\nExpression: p", "cxx assertion-failed gc.c:54"),
+        ("Debug Assertion Failed!\nFile: D:\\w\\gc.cpp\nLine: 54\nExpression: p", "cxx assertion-failed gc.cpp:54"),
+        ("a(1,0x2) malloc: Double free of object 0x60\nmalloc: *** set it in malloc_error_break", "glibc double-free"),
+        ("libc++abi.dylib: terminating", "cxx uncaught-exception"),
+        ("[2024-01-02 03:04:05,678 C 7 7] (node) pool.cc:31:  Check failed: ok", "glog check-failed pool.cc:31"),
+        ("2024-01-02 03:04:05.6: F core/op.cc:9] no device\nAborted (core dumped)", "glog check-failed op.cc:9"),
+        ("*** SIGSEGV (@(nil)), see the manual received by PID 12 (TID 45) on cpu 3; stack trace: ***", "glog segv"),
+        ("Program terminated with signal 11, Segmentation fault.\n#0  0x0804 in f () at a.c:3", "gdb segv a.c:3"),
+        ("Program received signal EXC_BAD_ACCESS, Could not access memory.\nf (p=0x0) at a.c:3", "gdb segv a.c:3"),
+        ("Program received signal SIGFPE: Erroneous operation.\n#0  0x40 in f_\n\tat a.f90:3", "gdb fpe a.f90:3"),
+        ("#0 f (p=0x0) at a.c:3\n#1 0x08048682 in main () at a.c:9", "gdb crash a.c:3"),
+        ("* frame #0: 0x01 libc.so.6`abort + 9\nframe #1: 0x02 app`f at a.c:3:5", "lldb abort a.c:3"),
+        ("==1==ERROR: AddressSanitizer: breakpoint on unknown address 0xba\n#0 0x1 in f a.c:3", "asan trap a.c:3"),
+        ("a.c:3:5: runtime error: signed integer\noverflow: 1 + 2147483647", "ubsan signed-integer-overflow a.c:3"),
+        ("a.c:?: runtime error: shift exponent 32 is too large", "ubsan invalid-shift-exponent"),
+        ("Fatal Python error: (pygame parachute) Segmentation Fault", "faulthandler segv"),
+    ],
+)
+def test_other_versions_and_platforms_word_it_their_own_way(text, expected):
+    assert gist(read(text)) == [expected]
 
 
 @pytest.mark.parametrize("prefixes", [("1: ", "2: "), ("a | ", "b | "), ("(pid=1) ", "(pid=2) ")])
@@ -137,6 +185,14 @@ def test_counts_from_uniq_are_kept():
         "(app:7): GLib-CRITICAL **: 10:00:01: g_free: assertion 'p != NULL' failed",
         'Thread 1 "app" received signal SIGINT, Interrupt.',
         "*** SIGTERM received at time=1700000000 on cpu 3 ***",
+        "Health Check failed: connection refused",
+        "Debug Assertion Failed!",
+        "script.lua:12: runtime error: attempt to index nil",
+        "tests/test_log.py::test_reads[double free or corruption] PASSED",
+        '    assert "ERROR: AddressSanitizer: heap-use-after-free" in output',
+        "F0102 10:00:00.123456       1 main.go:3] cannot connect",
+        "* thread #1, stop reason = breakpoint 1.1\n* frame #0: 0x1 app`f at a.c:3\nframe #1: 0x2 app`main at a.c:9",
+        "frame #0: c10::Error::Error() + 0x57 (0x7f00 in /lib/libc10.so)\nframe #1: main + 0x1 (0x7f01 in app)",
         "#0 /var/www/index.php(12): run()",
     ],
 )

@@ -33,7 +33,7 @@ def at(mark):
         ("address", "bad-free", "asan bad-free", "1 byte inside a 16-byte region"),
         ("address", "too-big", "asan allocation-size-too-big", "exceeds maximum supported size"),
         ("address", "recursion", "asan stack-overflow", "stack-overflow"),
-        ("address", "leak", "lsan memory-leak", "24 bytes in 1 blocks definitely lost"),
+        ("address", "leak", "lsan memory-leak", "24 bytes in 1 block definitely lost"),
         ("thread", "race", "tsan data-race", "previous write of size 4 by thread T"),
         ("thread", "locks", "tsan lock-order-inversion", "potential deadlock"),
     ],
@@ -107,6 +107,12 @@ def test_valgrind_reads_the_same_as_text_and_as_xml(bug, kind, roles):
     assert [stack.role for stack in text[0].stacks] == [stack.role for stack in xml[0].stacks] == roles
 
 
+def test_valgrinds_leak_totals_count_only_where_it_lists_no_leak():
+    [total] = read(under("valgrind", "leak"))
+    assert total.message.startswith("24 bytes in 1 block definitely lost")
+    assert gist(read(under("valgrind", "leak", "--leak-check=full"))) == [f"valgrind memory-leak {at('leak')}"]
+
+
 def test_a_piece_of_valgrinds_xml_gives_only_its_whole_elements():
     xml = under("valgrind", "segv", *MEMCHECK, "--xml=yes", "--xml-fd=1")
     error, signal = parse_fragments(xml)
@@ -119,8 +125,8 @@ def test_a_piece_of_valgrinds_xml_gives_only_its_whole_elements():
 @pytest.mark.parametrize(
     ("amounts", "messages"),
     [
-        ("1,032 (+16) bytes in 2 (+1)", ["16 bytes in 1 blocks definitely lost"]),
-        ("48 (+24) (32 (+16) direct, 16 (+8) indirect) bytes in 2 (+1)", ["24 bytes in 1 blocks definitely lost"]),
+        ("1,032 (+16) bytes in 2 (+1)", ["16 bytes in 1 block definitely lost"]),
+        ("48 (+24) (32 (+16) direct, 16 (+8) indirect) bytes in 2 (+1)", ["24 bytes in 1 block definitely lost"]),
         ("32 (+0) bytes in 2 (+0)", []),
     ],
 )
@@ -169,11 +175,15 @@ def test_faulthandler_blames_the_thread_that_crashed(tmp_path):
 
 def test_go_panics_and_fatal_errors(tmp_path):
     (tmp_path / "main.go").write_text(
-        'package main\nimport "os"\nfunc main() {\nif len(os.Args) > 1 {\n<-make(chan int)\n}\nprintln(os.Args[3])\n}\n'
+        'package main\nimport ("os"; "strings")\nfunc main() {\nswitch os.Args[1] {\n'
+        'case "wait": <-make(chan int)\n'
+        'case "nil": var p *int; println(*p)\n'
+        'case "library": strings.Repeat("x", -len(os.Args))\n'
+        "}\n}\n"
     )
     assert output("go", "build", "-o", "app", "main.go", cwd=tmp_path) == ""
-    assert gist(read(output(tmp_path / "app"))) == ["go panic main.go:7"]
-    assert gist(read(output(tmp_path / "app", "wait"))) == ["go fatal-error main.go:5"]
+    found = [gist(read(output(tmp_path / "app", bug))) for bug in ("wait", "nil", "library")]
+    assert found == [["go fatal-error main.go:5"], ["go panic main.go:6"], ["go panic main.go:7"]]
 
 
 def test_a_sanitizer_that_cannot_start_gets_a_hint_and_no_finding():

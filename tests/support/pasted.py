@@ -262,6 +262,36 @@ created by testing.(*T).Run in goroutine 1
 \t/opt/hostedtoolcache/go/1.21.0/x64/src/testing/testing.go:1648 +0x3ad
 """,
     ),
+    "go with a signal in C": (
+        ["go fatal-error codec.go:24"],
+        """\
+fatal error: unexpected signal during runtime execution
+[signal SIGSEGV: segmentation violation code=0x1 addr=0x0 pc=0x7f2e]
+
+runtime stack:
+runtime.throw({0xc7d0a3?, 0x0?})
+\t/opt/go/src/runtime/panic.go:1047 +0x5d fp=0x7f28 sp=0x7f20 pc=0x436efd
+
+goroutine 17 [syscall]:
+shop/codec._Cfunc_decode(0x2)
+\tshop/codec/_obj/_cgo_gotypes.go:64 +0x3c
+shop/codec.Decode(0x2)
+\t/work/shop/codec/codec.go:24 +0x3c
+""",
+    ),
+    "go on windows": (
+        ["go segv main.go:9"],
+        """\
+Exception 0xc0000005 0x0 0x0 0x7ffb1
+PC=0x7ffb1
+signal arrived during external code execution
+
+runtime.cgocall(0x4a, 0xc0)
+\tC:/Program Files/Go/src/runtime/cgocall.go:157 +0x4a
+main.main()
+\tC:/work/main.go:9 +0x1
+""",
+    ),
     "old rust": (
         ["rust panic lib.rs:42"],
         """\
