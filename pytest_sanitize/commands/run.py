@@ -97,12 +97,17 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _resolved(findings: Sequence[Finding], ending: Ending, test: str) -> list[Finding]:
+    from pytest_sanitize.native.places import is_planned_death
+
     paths = [Path(binary.path) for binary in ending.binaries]
     resolved = []
     with Resolver(Project(Path.cwd(), (SourceTree(Path.cwd()),), frozenset(paths))) as resolver:
         for finding in findings:
+            located = resolver.resolve(finding, test)
+            if is_planned_death(located):
+                continue
             note = abi_note(paths, finding)
             notes = (*finding.notes, note) if note else finding.notes
             warning = finding.kind == "leaked-process"
-            resolved.append(replace(resolver.resolve(finding, test), tests=(test,), notes=notes, warning=warning))
+            resolved.append(replace(located, tests=(test,), notes=notes, warning=warning))
     return group(resolved)

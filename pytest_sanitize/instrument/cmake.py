@@ -15,6 +15,7 @@ from typing import Any
 
 from pytest_sanitize.errors import SanitizeError
 
+RECIPE = "CMakeLists.txt"
 _API = Path(".cmake/api/v1")
 _QUERY = "codemodel-v2"
 
@@ -81,6 +82,12 @@ def test_build_command(build: Path) -> list[str] | None:
         if target.executable and not named.isdisjoint((target.name, *map(str, target.artifacts)))
     ]
     return [*build_command(build), "--target", *wanted] if wanted else None
+
+
+def test_switches(build: Path) -> list[str]:
+    """Options that are off, and whose names suggest that they would build tests."""
+    off = (name for name, value in cache_values(build).items() if value.upper() in ("OFF", "FALSE", "NO", "0"))
+    return [f"-D{name}=ON" for name in off if re.search(r"(^|_)(UNIT)?TEST(S|ING)?($|_)", name, re.IGNORECASE)]
 
 
 def cache_values(build: Path) -> dict[str, str]:

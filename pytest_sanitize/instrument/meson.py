@@ -12,6 +12,8 @@ from pytest_sanitize.errors import SanitizeError
 from pytest_sanitize.instrument.cmake import BuildTarget, program
 from pytest_sanitize.textfile import read_text
 
+RECIPE = "meson.build"
+
 
 def configure_command(
     source: Path, build: Path, environment: Mapping[str, str], options: Sequence[str], preset: str | None
@@ -42,6 +44,15 @@ def test_build_command(build: Path) -> list[str] | None:
         for file in target["filename"]
     ]
     return [*build_command(build), *files] if files else None
+
+
+def test_switches(build: Path) -> list[str]:
+    """Options that are off, and whose names suggest that they would build tests."""
+    return [
+        f"-D{option['name']}={'true' if option['value'] is False else 'enabled'}"
+        for option in introspect(build, "buildoptions")
+        if option["section"] == "user" and "test" in option["name"].lower() and option["value"] in (False, "disabled")
+    ]
 
 
 def introspect(build: Path, subject: str) -> Any:

@@ -41,6 +41,8 @@ Files = Mapping[str, Sequence[str]]
 class BuildSystem(Protocol):
     """What the modules `cmake` and `meson` have in common."""
 
+    RECIPE: str  # The name of the file that describes a directory.
+
     def configure_command(
         self, source: Path, build: Path, environment: Mapping[str, str], options: Sequence[str], preset: str | None
     ) -> list[str]: ...
@@ -48,6 +50,8 @@ class BuildSystem(Protocol):
     def build_command(self, build: Path) -> list[str]: ...
 
     def test_build_command(self, build: Path) -> list[str] | None: ...
+
+    def test_switches(self, build: Path) -> list[str]: ...
 
     def source_of(self, build: Path) -> Path | None: ...
 
@@ -63,9 +67,9 @@ def is_native_project(directory: Path) -> bool:
 
 def prepare_native(path: Path, request: BuildRequest, toolchain: Toolchain | None, progress: Progress) -> Product:
     path = path.resolve()
-    if path.name in ("CMakeLists.txt", "meson.build") and path.is_file():
-        return _from_source(path.parent, "meson" if path.suffix == ".build" else "cmake", request, toolchain, progress)
     if path.is_file():
+        if system := next((name for name, it in SYSTEMS.items() if path.name == it.RECIPE), None):
+            return _from_source(_top(path.parent, system), system, request, toolchain, progress)
         return _executable(path, request)
     if system := _built_system(path):
         return _found(path, system)
@@ -78,15 +82,12 @@ def prepare_native(path: Path, request: BuildRequest, toolchain: Toolchain | Non
 
 
 def _source_system(directory: Path) -> str | None:
-    if (directory / "CMakeLists.txt").is_file():
-        return "cmake"
-    return "meson" if (directory / "meson.build").is_file() else None
+    return next((name for name, system in SYSTEMS.items() if (directory / system.RECIPE).is_file()), None)
 
 
 def _top(directory: Path, system: str) -> Path:
     """A subdirectory that declares no project cannot be configured by itself."""
-    name = "CMakeLists.txt" if system == "cmake" else "meson.build"
-    files = (folder / name for folder in (directory, *directory.parents))
+    files = (folder / SYSTEMS[system].RECIPE for folder in (directory, *directory.parents))
     return next((file.parent for file in files if file.is_file() and _PROJECT.search(read_text(file))), directory)
 
 

@@ -11,23 +11,22 @@ from pathlib import Path
 import pytest
 
 from pytest_sanitize.errors import SanitizeError
-from pytest_sanitize.instrument.process import clean_environment
 from pytest_sanitize.instrument.products import NativeTree
-from pytest_sanitize.native import ctest, meson_tests
 from pytest_sanitize.native.declared import DeclaredTest
 from pytest_sanitize.native.items import NativeFile, NativeItem
-from pytest_sanitize.native.runner import Runner
+from pytest_sanitize.native.runner import Pace, Runner
+from pytest_sanitize.native.selection import Declarer, Selection
 from pytest_sanitize.native.stage import Stage, in_order
 from pytest_sanitize.native.suites import Lister, Suite
 from pytest_sanitize.native.surroundings import Surroundings
+from pytest_sanitize.native.trees import tests_of, top_file, why_empty
 from pytest_sanitize.run.plan import Plan
 
 
 @dataclass(frozen=True, eq=False)
 class _Anchor:
-    """A file that declares tests."""
+    """The tests that one file declares in one build directory."""
 
-    path: Path
     tests: Sequence[DeclaredTest]
     runner: Runner
     tree: NativeTree
@@ -40,8 +39,8 @@ class NativeCollection:
         self._anchors: dict[Path, list[_Anchor]] = {}
         self._runners: list[Runner] = []
         self._suites: dict[_Anchor, Sequence[Suite]] = {}
-        self._by_source: dict[Path, list[Path]] = {}  # Anchors of which only tests in these sources were asked for.
-        self._asked_ids: list[str] = []
+        self._selection: Selection | None = None
+        self._empty: list[NativeTree] = []
 
     @cached_property
     def _around(self) -> Surroundings:
@@ -51,74 +50,34 @@ class NativeCollection:
     def _lister(self) -> Lister:
         return Lister(self._around.instruments, dict(os.environ), self._around.executables)
 
-    def _declared(self, tree: NativeTree) -> list[DeclaredTest]:
-        if tree.system == "executable":
-            return [DeclaredTest(tree.build.name, (str(tree.build),), tree.build, self._plan.invocation_dir)]
-        source = tree.source or tree.build
-        if tree.system == "meson":
-            return meson_tests.declared_tests(tree.build, source)
-        return ctest.declared_tests(tree.build, source, clean_environment())
-
     def _read_trees(self, config: pytest.Config) -> None:
-        shared = "PYTEST_XDIST_WORKER" in os.environ or bool(config.getoption("maxfail"))
         trees = dict.fromkeys(product.native for product in self._plan.instrumented.products if product.native)
         for number, tree in enumerate(trees):
-            error = None
             try:
-                tests = [test for test in self._declared(tree) if not test.only_runs_pytest]
+                tests, error = tests_of(tree, self._plan.invocation_dir), None
             except SanitizeError as failure:
-                top = (tree.source or tree.build) / ("meson.build" if tree.system == "meson" else "CMakeLists.txt")
-                tests = [DeclaredTest(tree.system, (), top, tree.build)]
-                error = failure
-            runner = Runner(self._around, Stage(self._plan.directory / f"stage-{number}", tests), shared)
+                tests, error = [DeclaredTest(tree.system, (), top_file(tree), tree.build)], failure
+            if not tests:
+                self._empty.append(tree)
+            runner = Runner(self._around, Stage(self._plan.directory / f"stage-{number}", tests), _pace(config))
             self._runners.append(runner)
             by_file: dict[Path, list[DeclaredTest]] = {}
             for test in tests:
                 by_file.setdefault(test.anchor, []).append(test)
             for path, members in by_file.items():
-                self._anchors.setdefault(path.resolve(), []).append(_Anchor(path, members, runner, tree, error))
+                self._anchors.setdefault(path.resolve(), []).append(_Anchor(members, runner, tree, error))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
         config, given = session.config, session.config.args
         if not config.pluginmanager.has_plugin("dsession"):  # xdist's own process collects nothing.
             self._read_trees(config)
-            config.args = self._arguments(config)
+            self._selection = Selection(config, {path: _declarer(path, it) for path, it in self._anchors.items()})
+            config.args = self._selection.arguments
         try:
             return (yield)
         finally:
             config.args = given
-
-    def _arguments(self, config: pytest.Config) -> list[str]:
-        """pytest's arguments, and the declaring files that they ask for but that its own walk would not reach."""
-        start = config.invocation_params.dir
-        explicit = config.args_source is pytest.Config.ArgsSource.ARGS
-        arguments = list(config.args)
-        paths = {argument: (start / argument).resolve() for argument in arguments if "::" not in argument}
-        self._asked_ids = [argument for argument in arguments if "::" in argument]
-        whole = not explicit or any(config.rootpath.resolve().is_relative_to(path) for path in paths.values())
-        for path, anchors in self._anchors.items():
-            above = [given for given in paths.values() if path.is_relative_to(given)]
-            if above:
-                if not any(_walk_reaches(config, given, path) for given in above) and any(
-                    not _walk_reaches(config, given, anchor.tree.source or path)
-                    for given in above
-                    for anchor in anchors
-                ):
-                    arguments.append(str(path))
-            elif whole:
-                arguments.append(str(path))
-            else:
-                sources = {source for anchor in anchors for test in anchor.tests for source in test.sources}
-                asked = [given for given in paths.values() if any(source.is_relative_to(given) for source in sources)]
-                if asked:
-                    arguments.append(str(path))
-                    self._by_source[path] = asked
-        # pytest has no collector for a C++ file, and would call that a usage error.
-        sources = {
-            source for anchors in self._anchors.values() for it in anchors for t in it.tests for source in t.sources
-        }
-        return [argument for argument in arguments if paths.get(argument) not in sources or argument.endswith(".py")]
 
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
         if file_path.suffix == ".py" or not (anchors := self._anchors.get(file_path.resolve())):
@@ -144,7 +103,7 @@ class NativeCollection:
         kept = []
         for item in items:
             if isinstance(item, NativeItem):
-                if (item.suite, item.case) in seen or not self._is_asked_for(item):
+                if (item.suite, item.case) in seen or (self._selection and not self._selection.includes(item)):
                     continue
                 seen.add((item.suite, item.case))
             kept.append(item)
@@ -152,14 +111,6 @@ class NativeCollection:
         result = yield
         _order(items)
         return result
-
-    def _is_asked_for(self, item: NativeItem) -> bool:
-        asked = self._by_source.get(item.path.resolve()) if self._by_source else None
-        if asked is None or any(source.is_relative_to(path) for source in item.sources for path in asked):
-            return True
-        return any(
-            f"{item.nodeid}::".partition("::")[2].startswith(f"{it.partition('::')[2]}::") for it in self._asked_ids
-        )
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
@@ -182,16 +133,25 @@ class NativeCollection:
         problems = [problem for runner in self._runners for problem in runner.finish()]
         if problems and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+            problems += map(why_empty, self._empty)
         if reporter := session.config.pluginmanager.get_plugin("terminalreporter"):
             for problem in problems:
                 reporter.write_line(f"\n{problem}", red=True)
 
 
-def _walk_reaches(config: pytest.Config, start: Path, path: Path) -> bool:
-    if not path.is_relative_to(start):
-        return True
-    folders = (path if path.is_dir() else path.parent).relative_to(start).parts if path != start else ()
-    return not any(Path(folder).match(pattern) for folder in folders for pattern in config.getini("norecursedirs"))
+def _pace(config: pytest.Config) -> Pace:
+    timed = config.pluginmanager.has_plugin("timeout") and (
+        config.getoption("timeout") or os.environ.get("PYTEST_TIMEOUT") or config.getini("timeout")
+    )
+    if timed or "PYTEST_XDIST_WORKER" in os.environ:
+        return Pace.SHORT
+    return Pace.MAY_STOP if config.getoption("maxfail") else Pace.FREE
+
+
+def _declarer(path: Path, anchors: Sequence[_Anchor]) -> Declarer:
+    sources = {source for anchor in anchors for test in anchor.tests for source in test.sources}
+    return Declarer(anchors[0].tree.source or path.parent, sources)
 
 
 def _order(items: list[pytest.Item]) -> None:

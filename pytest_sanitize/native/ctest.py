@@ -20,7 +20,22 @@ LISTING_SECONDS = 120  # CTest itself runs executables whose discovery was put o
 
 
 def declared_tests(build: Path, source: Path, environment: Mapping[str, str]) -> list[DeclaredTest]:
-    listing = _listing(build, environment)
+    return [test for folder in _test_directories(build) for test in _declared_in(folder, build, source, environment)]
+
+
+def _test_directories(build: Path) -> list[Path]:
+    """Where testing is enabled only in subdirectories, CTest finds nothing from the top."""
+    outermost = []
+    for folder, below, files in os.walk(build):
+        below[:] = sorted(set(below) - {"CMakeFiles", "_deps"})
+        if "CTestTestfile.cmake" in files or "DartTestfile.txt" in files:
+            outermost.append(Path(folder))
+            below.clear()
+    return outermost
+
+
+def _declared_in(folder: Path, build: Path, source: Path, environment: Mapping[str, str]) -> list[DeclaredTest]:
+    listing = _listing(folder, build, environment)
     targets = {str(path): target for target in cmake.targets(build) for path in target.artifacts}
     graph = listing.get("backtraceGraph", {})
 
@@ -41,16 +56,16 @@ def declared_tests(build: Path, source: Path, environment: Mapping[str, str]) ->
     return tests
 
 
-def _listing(build: Path, environment: Mapping[str, str]) -> dict[str, Any]:
+def _listing(folder: Path, build: Path, environment: Mapping[str, str]) -> dict[str, Any]:
     cache = cmake.cache_values(build)
     program = shutil.which(cache.get("CMAKE_CTEST_COMMAND", "ctest")) or cmake.program("ctest")
     command = [program, "--show-only=json-v1"]
     if configuration := cmake.configuration(build):
         command += ["-C", configuration]
-    remedy = f"run `ctest -N` in {build} to see why"
+    remedy = f"run `ctest -N` in {folder} to see why"
     try:
         done = subprocess.run(
-            command, cwd=build, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=LISTING_SECONDS
+            command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=LISTING_SECONDS
         )
     except subprocess.TimeoutExpired:
         raise SanitizeError(f"CTest did not list its tests in {LISTING_SECONDS} s", remedy) from None
@@ -106,10 +121,7 @@ def _test(
     changes = [
         Change(text.partition("=")[0], "define", text.partition("=")[2]) for text in words("ENVIRONMENT") if text
     ]
-    for text in words("ENVIRONMENT_MODIFICATION"):
-        variable, _, rest = text.partition("=")
-        operation, _, value = rest.partition(":")
-        changes.append(Change(variable, operation, value))
+    changes += map(Change.parse, words("ENVIRONMENT_MODIFICATION"))
     return DeclaredTest(
         name,
         command,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 
@@ -30,6 +30,12 @@ class Change:
     variable: str
     operation: str
     value: str
+
+    @classmethod
+    def parse(cls, text: str) -> Change:
+        variable, _, rest = text.partition("=")
+        operation, _, value = rest.partition(":")
+        return cls(variable, operation, value)
 
 
 @dataclass(frozen=True)
@@ -57,15 +63,31 @@ class DeclaredTest:
     def only_runs_pytest(self) -> bool:
         if not any("pytest" in word or "py.test" in word for word in self.command):
             return False
-        words = list(self.command)
-        if words[1:3] == ["-E", "env"] or [Path(word).name for word in words[:1]] == ["env"]:
-            words = words[3:] if words[1:2] == ["-E"] else words[1:]
-            while words and (words[0].startswith("-") or "=" in words[0]):
-                del words[0]
-        names = [Path(word).name for word in words]
-        if names and re.fullmatch(r"(python|pypy)[\d.]*t?", names[0]):
+        names = [os.path.basename(word) for word in self.command]
+        if re.fullmatch(r"(python|pypy)[\d.]*t?", names[0]):
             names = [name.removeprefix("-m") for name in names[1:] if name == "-mpytest" or not name.startswith("-")]
         return bool(names and re.fullmatch(r"py\.?test(-[\d.]+)?", names[0]))
+
+    def without_env_command(self) -> DeclaredTest:
+        """What `env` or `cmake -E env` would set is declared instead, so that it cannot replace the tools' options."""
+        if self.command[1:3] == ("-E", "env"):
+            words = list(self.command[3:])
+        elif self.command and os.path.basename(self.command[0]) == "env":
+            words = list(self.command[1:])
+        else:
+            return self
+        changes = []
+        while words and (words[0].startswith("-") or "=" in words[0]) and (word := words.pop(0)) != "--":
+            name, _, value = word.partition("=")
+            if word == "--modify" and words:
+                changes.append(Change.parse(words.pop(0)))
+            elif name == "--unset":
+                changes.append(Change(value, "unset", ""))
+            elif word.startswith("-"):
+                return self
+            else:
+                changes.append(Change(name, "set", value))
+        return replace(self, command=tuple(words), environment=(*self.environment, *changes)) if words else self
 
     def environment_from(self, base: Mapping[str, str]) -> dict[str, str]:
         environment = dict(base)

@@ -77,7 +77,7 @@ class Native:
             run = execute(watch, command, Path(cwd) if cwd else None, timeout, stdin=stdin, errors_apart=True)
             streams = [(watch.scratch / name).read_bytes() for name in ("output", "errors")]
         self._around.ran(run.started)
-        self._link.report(run.findings)
+        self._link.report(self._around.unplanned(run.findings))
         output, errors = (run.output, run.errors) if text else streams
         done = subprocess.CompletedProcess(command, run.status, output, errors)
         if check:
@@ -133,7 +133,8 @@ class Native:
         said = child.before or ""
         said = said if isinstance(said, str) else said.decode(errors="replace")
         status = -child.signalstatus if crashed and child.signalstatus else None
-        self._link.report(watch.findings(path, status, said.replace("\r\n", "\n"), child.pid))
+        findings = watch.findings(path, status, said.replace("\r\n", "\n"), child.pid)
+        self._link.report(self._around.unplanned(findings))
         self._around.ran(watch.started())
 
 

@@ -17,6 +17,7 @@ from pytest_sanitize.native.frameworks.protocol import Case
 from pytest_sanitize.native.runner import Runner
 from pytest_sanitize.native.suites import Suite
 from pytest_sanitize.run import link
+from pytest_sanitize.settings import Isolation
 
 _SHOWN_OUTPUT = 200_000
 
@@ -70,7 +71,8 @@ class NativeItem(pytest.Item):
         limit = current.timeout(self)
         following = (self.queue[index] for index in range(self.place + 1, len(self.queue)))
         upcoming = (item.case for item in following if item.case and current.timeout(item) == limit)
-        isolated = current.alone or current.plan.settings.isolation == "test"
+        settings = current.plan.settings
+        isolated = (current.alone and not settings.repeat) or settings.isolation is Isolation.TEST
         try:
             ruling = self.runner.run(self.suite, self.case, None if isolated else upcoming, limit)
         except SanitizeError as error:

@@ -12,6 +12,7 @@ from pytest_sanitize.native.rulings import ABORTS
 
 _DEATHS = (*ABORTS, "segv", "fpe", "bus", "ill")
 _DEATH_MACRO = re.compile(r"\w*(DEATH|_EXIT|_DIES?)\w*\s*\(")
+_GOOGLETEST_MACRO = re.compile(r"\b(EXPECT|ASSERT)_(DEBUG_)?(DEATH|EXIT)")
 _BODY = re.compile(r"TestBody|test_method|_{0,4}C_A_T_C_H|CATCH2_INTERNAL_TE|DOCTEST_ANON_")
 
 
@@ -20,11 +21,19 @@ def may_be_planned_death(finding: Finding) -> bool:
     return bool(finding.process) and finding.kind in _DEATHS
 
 
-def is_in_death_test(resolved: Finding) -> bool:
-    """Compilers put all of a macro's code on the line where it is used. Without sources, it gets the benefit."""
-    frames = [frame for stack in resolved.stacks[:1] for frame in stack.frames]
-    lines = [frame.source for frame in frames if frame.source]
+def is_planned_death(resolved: Finding) -> bool:
+    """For any process, whatever it is. Compilers put all of a macro's code on the line where it is used."""
+    return may_be_planned_death(resolved) and any(map(_GOOGLETEST_MACRO.search, _source_lines(resolved)))
+
+
+def may_be_in_death_test(resolved: Finding) -> bool:
+    """For a child of a GoogleTest case, which may use a macro of its own. Without sources, it gets the benefit."""
+    lines = _source_lines(resolved)
     return not lines or any(map(_DEATH_MACRO.search, lines))
+
+
+def _source_lines(resolved: Finding) -> list[str]:
+    return [frame.source for stack in resolved.stacks[:1] for frame in stack.frames if frame.source]
 
 
 def case_in_stacks(resolved: Finding, cases: Sequence[Case]) -> Case | None:

@@ -25,6 +25,7 @@ class Ruling:
     output: str = ""
     seconds: float = 0.0
     findings: tuple[Finding, ...] = ()
+    by_framework: bool = False  # The outcome is its framework's word, and no rule of the build system's.
     after: tuple[str, ...] = ()  # The keys of the cases that were shown to make it crash.
 
 

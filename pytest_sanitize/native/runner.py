@@ -7,14 +7,18 @@ import shutil
 import subprocess
 from collections.abc import Iterable, Sequence
 from contextlib import closing
+from dataclasses import replace
+from enum import Enum, auto
 from functools import partial
 
 from pytest_sanitize.errors import SanitizeError
 from pytest_sanitize.model import Outcome, Tool
-from pytest_sanitize.native.batches import Attempt, Batches
+from pytest_sanitize.native.attempts import Examiner
+from pytest_sanitize.native.batches import Batches
 from pytest_sanitize.native.declared import DeclaredTest
-from pytest_sanitize.native.execution import Heartbeat, execute
-from pytest_sanitize.native.frameworks.protocol import Case
+from pytest_sanitize.native.execution import Execution, Heartbeat, execute
+from pytest_sanitize.native.frameworks.protocol import Case, Transcript
+from pytest_sanitize.native.ledger import Ledger
 from pytest_sanitize.native.rulings import Ruling, rule_on_command
 from pytest_sanitize.native.stage import Stage
 from pytest_sanitize.native.suites import Suite
@@ -26,9 +30,17 @@ DEFAULT_SECONDS = 1500.0  # CTest's.
 VALGRIND_SLOWDOWN = 10
 
 
+class Pace(Enum):
+    """How far cases may be run ahead of their turn."""
+
+    FREE = auto()
+    MAY_STOP = auto()  # The run may end at a failure. Cases that the project runs together still are.
+    SHORT = auto()  # Other workers take cases too, or the turn of the first is timed.
+
+
 class Runner:
-    def __init__(self, surroundings: Surroundings, stage: Stage, shared: bool) -> None:
-        self._around, self._stage, self._shared = surroundings, stage, shared
+    def __init__(self, surroundings: Surroundings, stage: Stage, pace: Pace) -> None:
+        self._around, self._stage, self._pace = surroundings, stage, pace
         self._settings = surroundings.instruments.settings
         self._batches: dict[tuple[Suite, float], Batches] = {}
 
@@ -59,9 +71,7 @@ class Runner:
             if case is None:
                 return self._perform(test, suite.tail, timeout)[0]
             if (suite, timeout) not in self._batches:
-                attempt = partial(self._attempt, suite, timeout)
-                batches = Batches(suite, attempt, self._around.resolve, self._settings.ignore, self._shared)
-                self._batches[suite, timeout] = batches
+                self._batches[suite, timeout] = self._new_batches(suite, timeout)
             batches = self._batches[suite, timeout]
             try:
                 return batches.alone(case) if upcoming is None else batches.ruling(case, upcoming)
@@ -80,6 +90,13 @@ class Runner:
             if ruling.findings or ruling.outcome is Outcome.FAILED
         ]
 
+    def _new_batches(self, suite: Suite, timeout: float) -> Batches:
+        examiner = Examiner(suite, partial(self._launch, suite, timeout), self._around.resolve, self._settings.ignore)
+        identity = repr((suite.declared.anchor, suite.name, suite.cases[0].key, timeout))
+        ledger = Ledger(self._stage.file("ledger", identity), suite.cases)
+        short = self._pace is Pace.SHORT or (self._pace is Pace.MAY_STOP and suite.isolated)
+        return Batches(suite, examiner, ledger, short, repeating=self._settings.repeat is not None)
+
     def _timeout(self, test: DeclaredTest, limit: float | None) -> float:
         slowdown = VALGRIND_SLOWDOWN if Tool.VALGRIND in self._settings.tools else 1
         scale = self._settings.timeout_scale * slowdown
@@ -91,6 +108,7 @@ class Runner:
         with closing(Watch(self._around.instruments, base, own_status=True)) as watch:
             run = execute(watch, [*test.command, *added], test.directory, timeout)
         self._around.ran([test.directory / test.command[0], *run.started])
+        run = replace(run, findings=self._around.unplanned(run.findings))
         return rule_on_command(test.expectation, run, self._settings.ignore), run.survivors
 
     def _perform_helper(
@@ -106,7 +124,7 @@ class Runner:
             self._around.report_apart(ruling.findings, f"In {test.name}, which was run for the sake of its fixture.")
         return ruling, survivors
 
-    def _attempt(self, suite: Suite, timeout: float, cases: Sequence[Case]) -> Attempt:
+    def _launch(self, suite: Suite, timeout: float, cases: Sequence[Case]) -> tuple[Execution, Transcript]:
         framework, directory = suite.framework, suite.declared.directory
         assert framework
         with closing(Watch(self._around.instruments, suite.environment(os.environ))) as watch:
@@ -114,7 +132,8 @@ class Runner:
             heartbeat = Heartbeat(watch.scratch / framework.progress, framework.case_start)
             run = execute(watch, command, directory, timeout, heartbeat)
             self._around.ran([directory / suite.head[0], *run.started])
-            return Attempt(run, framework.read(watch.scratch))
+            transcript = framework.read(watch.scratch, cases)
+        return replace(run, output=run.output + transcript.withheld), transcript
 
     def _debug(self, suite: Suite, case: Case | None) -> Ruling:
         command = suite.command(suite.framework.select([case]) if suite.framework and case else ())

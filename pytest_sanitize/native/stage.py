@@ -25,13 +25,13 @@ class Stage:
         self._helpers = [test for test in tests if (test.sets_up or test.cleans_up) and not test.disabled]
         self._has_serial = any(test.serial for test in tests)
 
-    def _file(self, kind: str, name: str) -> Path:
+    def file(self, kind: str, name: str) -> Path:
         self._directory.mkdir(parents=True, exist_ok=True)
         return self._directory / f"{kind}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}"
 
     @contextmanager
     def _lock(self, name: str, operation: int = fcntl.LOCK_EX) -> Iterator[None]:
-        with self._file("lock", name).open("ab") as file:
+        with self.file("lock", name).open("ab") as file:
             fcntl.flock(file, operation)
             yield
 
@@ -50,7 +50,7 @@ class Stage:
     def _servers(self, setup: DeclaredTest) -> list[int] | None:
         """What a set-up test left running. None if it has not run, or was cleaned up after."""
         with suppress(FileNotFoundError):
-            return list(map(int, self._file("up", setup.name).read_text(encoding="ascii").split()))
+            return list(map(int, self.file("up", setup.name).read_text(encoding="ascii").split()))
         return None
 
     def require(self, test: DeclaredTest, perform: Perform, within: tuple[str, ...] = ()) -> None:
@@ -60,7 +60,7 @@ class Stage:
             if not needed or setup.name in (*within, test.name):
                 continue
             servers = self._servers(setup)
-            failure = self._file("failed", setup.name)
+            failure = self.file("failed", setup.name)
             # A server dies with the worker that started it.
             if servers is None or (servers and not any(map(is_running, servers))):
                 self.require(setup, perform, (*within, test.name))
@@ -80,12 +80,12 @@ class Stage:
             if set(setup.sets_up) & set(test.cleans_up):
                 self._forget(setup)
         if test.sets_up:
-            self._file("up", test.name).write_text(" ".join(map(str, survivors)), encoding="ascii")
+            self.file("up", test.name).write_text(" ".join(map(str, survivors)), encoding="ascii")
             crash = next(filter(is_fatal, ruling.findings), None)
-            self._file("failed", test.name).unlink(missing_ok=True)
+            self.file("failed", test.name).unlink(missing_ok=True)
             if crash or ruling.outcome is Outcome.FAILED:
                 reason = f"ended by {crash.kind}" if crash else ruling.message
-                self._file("failed", test.name).write_text(reason, encoding="utf-8", errors="replace")
+                self.file("failed", test.name).write_text(reason, encoding="utf-8", errors="replace")
         return ruling
 
     def clean_up(self, perform: Perform, only: Sequence[str] | None = None) -> list[tuple[DeclaredTest, Ruling]]:
@@ -106,8 +106,8 @@ class Stage:
 
     def _forget(self, setup: DeclaredTest) -> None:
         end_families(pid for pid in self._servers(setup) or () if was_started_in(pid, self._directory.parent))
-        self._file("up", setup.name).unlink(missing_ok=True)
-        self._file("failed", setup.name).unlink(missing_ok=True)
+        self.file("up", setup.name).unlink(missing_ok=True)
+        self.file("failed", setup.name).unlink(missing_ok=True)
 
 
 def in_order(tests: Sequence[DeclaredTest]) -> list[int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -104,6 +105,8 @@ class Lister:
             if path not in self._frameworks:
                 self._frameworks[path] = framework_of(Path(path))
             if framework := self._frameworks[path]:
+                if any(re.fullmatch(framework.queries, argument) for argument in test.command[index:]):
+                    return None
                 arguments = framework.split(test.command[index:])
                 added = framework.split(self._instruments.settings.native_args).others
                 suite = Suite(test.name, test, framework, test.command[:index], (*arguments.others, *added))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pytest_sanitize.instrument.products import BinaryKind
 from pytest_sanitize.model import Finding
+from pytest_sanitize.native.places import is_planned_death, may_be_planned_death
 from pytest_sanitize.native.watch import Instruments
 from pytest_sanitize.run import link
 from pytest_sanitize.run.plan import Plan
@@ -36,6 +37,13 @@ class Surroundings:
     def resolve(self, finding: Finding) -> Finding:
         self._resolver = self._resolver or Resolver(self.project)
         return self._resolver.resolve(finding)
+
+    def unplanned(self, findings: Iterable[Finding]) -> tuple[Finding, ...]:
+        """Without the deaths of GoogleTest's death tests, in a process that is not split into cases."""
+        try:
+            return tuple(it for it in findings if not (may_be_planned_death(it) and is_planned_death(self.resolve(it))))
+        finally:
+            self.rest()
 
     def rest(self) -> None:
         """End the symbolizer, or it would be taken for a process that the test leaked."""

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from pytest_sanitize import keeper
 from pytest_sanitize.model import Finding, Frame, Tool
+from pytest_sanitize.parse.log import parse_text
 from pytest_sanitize.run import startup
 from pytest_sanitize.run.evidence import Evidence, is_fatal, is_running
 from pytest_sanitize.run.records import HANG_SIGNAL
@@ -26,6 +27,9 @@ if TYPE_CHECKING:
 
 STARTED = "PYTEST_SANITIZE_STARTED"  # As in run/shim/started.c.
 _STACKS_SECONDS = 5.0
+# With exitcode=0 alone, a runtime that gives up, even as it starts, would end the process as if it had passed.
+_ABORTING = ":exitcode=0:abort_on_error=1"
+_OWN_STATUS = {"ASAN_OPTIONS": _ABORTING, "LSAN_OPTIONS": _ABORTING, "TSAN_OPTIONS": f"{_ABORTING}:halt_on_error=0"}
 
 
 @dataclass(frozen=True)
@@ -54,9 +58,10 @@ class Watch:
         if Tool.LSAN in instruments.settings.tools and Tool.ASAN not in instruments.settings.tools:
             # LSan's own runtime does not intercept strdup and its kin, and the fast unwinder gets lost in them.
             self.environment["LSAN_OPTIONS"] = f"fast_unwind_on_malloc=0:{launch.env['LSAN_OPTIONS']}"
-        for name in ("ASAN_OPTIONS", "LSAN_OPTIONS", "TSAN_OPTIONS"):
+        self._own_status = own_status
+        for name, options in _OWN_STATUS.items():
             if own_status and name in launch.env:
-                self.environment[name] += ":exitcode=0"
+                self.environment[name] += options
 
     def findings(self, program: Path, status: int | None, output: str, pid: int) -> list[Finding]:
         """Valgrind also watches the shells and interpreters on the way to the project's code; theirs are left out."""
@@ -69,7 +74,26 @@ class Watch:
             return finding.tool != Tool.VALGRIND or direct or is_fatal(finding) or any(map(owns, frames))
 
         findings = list(filter(counts, self.evidence.collect(status, output, pid)))
+        if self._own_status and any(finding.tool == Tool.UBSAN for finding in findings):  # It may have been fatal.
+            findings = [finding for finding in findings if finding.raw != signal.SIGABRT.name]
+        if not ours and not findings:
+            findings = self._printed(output)
         return findings if self._instruments.settings.leaks is Leaks.INDIRECT else _without_indirect_leaks(findings)
+
+    def _printed(self, output: str) -> list[Finding]:
+        """A script may drop our options, and then reports are printed. Only those about real code here count."""
+
+        def is_real(frame: Frame) -> bool:
+            known_file = frame.file and not frame.file.startswith("/usr/") and os.path.isfile(frame.file)
+            return bool(known_file) or self._instruments.owns(frame)
+
+        tools = {*self._instruments.settings.tools}
+        tools |= {Tool.LSAN} if Tool.ASAN in tools and self._instruments.settings.leaks is not Leaks.OFF else set()
+        return [
+            finding
+            for finding in (parse_text(output) if "Sanitizer" in output or "runtime error:" in output else ())
+            if finding.tool in tools and any(is_real(frame) for stack in finding.stacks for frame in stack.frames)
+        ]
 
     def survivors(self) -> list[int]:
         """What it left running, as far as that still has our environment."""

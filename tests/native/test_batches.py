@@ -36,6 +36,27 @@ SOURCE = r"""
     struct Unready : testing::Test { static void SetUpTestSuite() { FAIL() << "no database"; } };
     TEST_F(Unready, any) {}
 
+    TEST(Chain, prepares) { runs = 7; }
+    TEST(Chain, leaks) { puts(strdup("lost")); puts(strdup("lost")); }
+    TEST(Chain, relies) { EXPECT_EQ(runs, 7); }
+    static bool first_time(const char *file) { return access(file, F_OK) && (mark(file), true); }
+    TEST(Rare, calm) {}
+    TEST(Rare, fails) { EXPECT_FALSE(first_time("failed")); }
+    TEST(Rarer, calm) {}
+    TEST(Rarer, hangs) { if (first_time("hung")) pause(); }
+    struct Between : testing::Test { static void TearDownTestSuite() { if (runs == 2) abort(); } };
+    TEST_F(Between, one) { runs++; }
+    TEST_F(Between, two) { runs++; }
+    TEST(BetweenToo, last) {}
+    TEST(Again, fails_at_first) { EXPECT_GT(runs++, 0); }
+    TEST(Again, fails) { FAIL(); }
+    TEST(Refusal, dies) { EXPECT_DEATH(abort(), ""); }
+    class Counted : public testing::TestWithParam<int> {};
+    TEST_P(Counted, runs) { mark("counted"); }
+    INSTANTIATE_TEST_SUITE_P(All, Counted, testing::Range(0, 40));
+    struct Gate : testing::Environment { void SetUp() override { if (mode("gated")) GTEST_SKIP(); } };
+    struct Named : testing::Test { void TestBody() override {} };
+
     int main(int count, char **words) {
         if (mode("counted")) mark("starts");
         if (mode("garbage")) return puts("\x01\xff not a list") < 0;
@@ -43,6 +64,9 @@ SOURCE = r"""
         if (mode("crash")) abort();
         if (mode("leak")) for (int copy = 0; copy < 4; copy++) puts(strdup("lost"));
         testing::InitGoogleTest(&count, words);
+        testing::AddGlobalTestEnvironment(new Gate);
+        for (auto name : {"a-b.txt", "std::pair<a, b>", "größe"})
+            testing::RegisterTest("Named", name, nullptr, nullptr, __FILE__, __LINE__, [] { return new Named; });
         return RUN_ALL_TESTS();
     }
 """
@@ -56,9 +80,18 @@ CMAKE = """
       add_test(NAME ${mode} COMMAND suite --gtest_filter=Quick/Many.pass/?)
       set_tests_properties(${mode} PROPERTIES ENVIRONMENT MODE=${mode} TIMEOUT 2)
     endforeach()
-    foreach(name Order Lose Trouble Unready)
+    foreach(name Order Lose Trouble Unready Chain Named)
       add_test(NAME ${name} COMMAND suite --gtest_filter=${name}.*)
     endforeach()
+    add_test(NAME Between COMMAND suite --gtest_filter=Between*)
+    add_test(NAME Counted COMMAND suite --gtest_filter=All/*)
+    add_test(NAME Again COMMAND suite --gtest_filter=Again.* --gtest_repeat=2)
+    add_test(NAME gated COMMAND ${CMAKE_COMMAND} -E env MODE=gated $<TARGET_FILE:suite> --gtest_filter=Chain.r*)
+    add_test(NAME usage COMMAND suite --help)
+    add_test(NAME unsplit COMMAND suite --gtest_filter=Refusal.*)
+    set_tests_properties(unsplit PROPERTIES PASS_REGULAR_EXPRESSION PASSED)
+    gtest_discover_tests(suite TEST_FILTER Rare.* PROPERTIES ENVIRONMENT MODE=rare)
+    gtest_discover_tests(suite TEST_FILTER Rarer.* PROPERTIES TIMEOUT 2)
     set_tests_properties(Trouble PROPERTIES TIMEOUT 2)
     add_test(NAME wrapped COMMAND ${CMAKE_SOURCE_DIR}/forward.sh $<TARGET_FILE:suite> --gtest_filter=Order.*)
     add_test(NAME sealed COMMAND ${CMAKE_SOURCE_DIR}/sealed.sh $<TARGET_FILE:suite>)
@@ -115,9 +148,43 @@ def test_a_leak_that_needs_two_cases_goes_to_the_one_that_allocated(result):
     assert (result.kinds("Lose.keeps"), result.kinds("Lose.forgets")) == (["memory-leak"], [])
 
 
-def test_a_leak_outside_every_case_blames_none(result):
-    assert {test["outcome"] for test in result.report["tests"] if "::leak::" in test["nodeid"]} == {"passed"}
-    assert [found["kind"] for found in result.report["findings"] if not found["tests"]] == ["memory-leak"]
+def test_what_happens_outside_every_case_counts_and_blames_none(result):
+    bystanders = [test for test in result.report["tests"] if test["nodeid"].split("::")[1] in ("leak", "Between")]
+    assert {test["outcome"] for test in bystanders} == {"passed"}
+    apart = {found["kind"]: found["location"]["function"] for found in result.report["findings"] if not found["tests"]}
+    assert apart == {"memory-leak": "main", "abort": "Between::TearDownTestSuite"}
+
+
+@pytest.mark.parametrize(
+    ("ending", "outcome"),
+    [
+        ("Chain::Chain.leaks", "failed"),
+        ("Chain::Chain.relies", "passed"),  # Though not in the part of the batch that is run for the leak's sake.
+        ("Rare.fails", "failed"),  # Neither of these comes back when its case runs alone.
+        ("Rarer.hangs", "failed"),
+        ("Again.fails_at_first", "failed"),
+        ("gated::Chain.relies", "skipped"),
+        ("Named.a-b.txt", "passed"),
+        ("Named.std::pair<a, b>", "passed"),
+        ("Named.größe", "passed"),
+        ("::usage", "passed"),
+        ("::unsplit", "passed"),
+    ],
+)
+def test_a_case_ends_as_it_does_when_the_project_runs_it(result, ending, outcome):
+    assert result.test(ending)["outcome"] == outcome
+
+
+@pytest.mark.parametrize("options", [("-x",), ("--sanitize-repeat=2",)])
+def test_cases_stay_together_when_the_run_stops_early_or_repeats(sandbox, project, result, options):
+    together = sandbox.pytest(project, "asan", *options, "CMakeLists.txt::Order")
+    assert together.kinds("Order.uses") == ["heap-use-after-free"]
+
+
+def test_a_case_that_was_run_ahead_is_not_run_again_by_another_worker(sandbox, project, build):
+    (build / "counted").unlink()
+    assert sandbox.pytest(project, "asan", "-p", "xdist", "-n2", "CMakeLists.txt::Counted").status == 0
+    assert len((build / "counted").read_text()) == 40
 
 
 @pytest.mark.parametrize(

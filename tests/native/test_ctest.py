@@ -39,6 +39,11 @@ CMAKE = r"""
     add_test(NAME outside_the_default_build COMMAND extra exit 0)
     add_test(NAME missing COMMAND /no/such/program)
     add_test(NAME scripted COMMAND sh -c "$<TARGET_FILE:probe> overflow || true")
+    add_test(NAME own_options COMMAND ${CMAKE_COMMAND} -E env ASAN_OPTIONS=detect_leaks=0 $<TARGET_FILE:probe> exit 0)
+    add_test(NAME no_options COMMAND env -i $<TARGET_FILE:probe> wrap)
+    add_test(NAME runtime_gives_up COMMAND sh -c "ASAN_OPTIONS=$ASAN_OPTIONS:suppressions=/absent $<TARGET_FILE:probe>")
+    add_test(NAME quotes_a_report COMMAND echo "absent.c:3:5: runtime error: division by zero")
+    probe(halts wrap WITH ENVIRONMENT UBSAN_OPTIONS=halt_on_error=1)
     add_test(NAME only_pytest COMMAND python3 -m pytest)
 
     add_test(NAME stop COMMAND sh -c "echo stop >> ${CMAKE_SOURCE_DIR}/steps")
@@ -119,6 +124,11 @@ def result(sandbox, project):
         ("outside_the_default_build", "passed", [], ""),
         ("missing", "error", [], "executable of missing is missing"),
         ("scripted", "failed", ["heap-buffer-overflow"], ""),
+        ("own_options", "passed", [], ""),
+        ("no_options", "failed", ["signed-integer-overflow"], ""),
+        ("runtime_gives_up", "failed", [], "could not read its suppression file"),
+        ("quotes_a_report", "passed", [], ""),
+        ("halts", "failed", ["signed-integer-overflow"], ""),
         ("start", "passed", [], ""),
         ("use_again", "passed", [], ""),
         ("after_broken_setup", "error", [], "fixture broken was not set up"),
@@ -215,4 +225,7 @@ def test_expressions_are_read_as_cmake_reads_them(pattern, text, matches):
     ],
 )
 def test_pytest_is_recognised_however_it_is_started(tmp_path, command, left_out):
-    assert DeclaredTest("name", tuple(command.split()), tmp_path, tmp_path).only_runs_pytest is left_out
+    assert (
+        DeclaredTest("name", tuple(command.split()), tmp_path, tmp_path).without_env_command().only_runs_pytest
+        is left_out
+    )

@@ -8,12 +8,54 @@ from pytest_sanitize.native.frameworks.detect import framework_of
 TOOLS = "asan,ubsan"
 PREFIXES = ["with_googletest::Words.", "with_catch2::", "with_doctest::", "with_boost::Words/"]
 ODD_NAME = '-words::length, of "é" [2] \\ ~*?'
+# Added to the example's own cases.
+AWKWARD = {
+    "with_catch2.cpp": r"""
+#include <iostream>
+TEST_CASE("operator+") { word_length("aardvark"); }
+TEST_CASE("operator*") {}
+TEST_CASE("Twin") {}
+TEST_CASE("twin") { word_hash("antelope"); }
+TEST_CASE("two\nlines") {}
+TEST_CASE("prints") { std::cout << "FORBIDDEN"; }
+""",
+    "with_doctest.cpp": """
+TYPE_TO_STRING_AS("T", char);
+TYPE_TO_STRING_AS("T", long);
+TEST_CASE_TEMPLATE("first fails", T, char, long) { CHECK(sizeof(T) > 1); }
+TEST_CASE_TEMPLATE("last fails", T, char, long) { CHECK(sizeof(T) == 1); }
+""",
+    "with_boost.cpp": """
+BOOST_AUTO_TEST_CASE(after_ub, *boost::unit_test::depends_on("Words/long_hash")) {}
+BOOST_AUTO_TEST_CASE(after_crash, *boost::unit_test::depends_on("Words/overflow")) {}
+BOOST_AUTO_TEST_SUITE(Gated, *boost::unit_test::precondition([](boost::unit_test::test_unit_id) { return false; }))
+BOOST_AUTO_TEST_CASE(inside) {}
+BOOST_AUTO_TEST_SUITE_END()
+""",
+    "CMakeLists.txt": "set_tests_properties(with_catch2 PROPERTIES FAIL_REGULAR_EXPRESSION FORBIDDEN)\n",
+}
+AWKWARD_OUTCOMES = {
+    "operator+": "failed",
+    "operator*": "passed",
+    "Twin": "passed",
+    "twin": "failed",
+    "two lines": "passed",
+    "prints": "failed",
+    "first fails<T>": "failed",
+    "last fails<T>": "failed",
+    "after_ub": "passed",
+    "after_crash": "skipped",
+    "Gated/inside": "skipped",
+}
 each_framework = pytest.mark.parametrize("prefix", PREFIXES)
 
 
 @pytest.fixture(scope="module")
 def project(sandbox):
-    return sandbox.copy("frameworks")
+    root = sandbox.copy("frameworks")
+    for name, text in AWKWARD.items():
+        (root / name).write_text((root / name).read_text() + text)
+    return root
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +98,8 @@ def test_an_assertion_shows_the_frameworks_message_and_line(result, project, pre
 
 def test_exactly_the_planted_failures_fail(result):
     assert result.status == 1
-    assert sum(test["outcome"] == "failed" for test in result.report["tests"]) == 4 * 6 + 1
+    awkward = list(AWKWARD_OUTCOMES.values()).count("failed")
+    assert sum(test["outcome"] == "failed" for test in result.report["tests"]) == 4 * 6 + 1 + awkward
     assert all(found["tests"] for found in result.report["findings"])
     assert all(binary["loaded"] for binary in result.report["runs"][0]["binaries"])
 
@@ -83,6 +126,10 @@ def test_disabled_and_skipped_cases_are_skipped(result, ending):
 )
 def test_what_the_framework_passes_passes(result, ending):
     assert result.test(ending)["outcome"] == "passed"
+
+
+def test_cases_that_cannot_be_run_apart_keep_their_own_outcomes(result):
+    assert {name: result.outcomes[name] for name in AWKWARD_OUTCOMES} == AWKWARD_OUTCOMES
 
 
 def test_a_death_test_that_dies_of_a_memory_error_fails(result):

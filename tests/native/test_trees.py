@@ -46,6 +46,30 @@ def test_a_preset_options_and_arguments_reach_the_test(sandbox):
     assert not (project / "out").exists()
 
 
+def test_tests_that_are_switched_off_get_a_hint_and_are_found_in_a_subdirectory(sandbox):
+    top = "cmake_minimum_required(VERSION 3.18)\nproject(a C)\noption(WITH_TESTS tests)\n"
+    files = {
+        "CMakeLists.txt": f"{top}if(WITH_TESTS)\nadd_subdirectory(unit)\nendif()\n",
+        "unit/CMakeLists.txt": f"enable_testing()\n{ONE_TEST}",
+        "unit/check.c": CLEAN,
+    }
+    project = sandbox.project("optional", "", files)
+    without = sandbox.pytest(project, "asan")
+    assert without.status == 5 and "remedy: try --sanitize-configure=-DWITH_TESTS=ON" in without.output
+    assert sandbox.pytest(project, "asan", "--sanitize-configure=-DWITH_TESTS=ON").ids == ["unit/CMakeLists.txt::check"]
+
+
+def test_a_project_that_declares_no_tests_has_those_of_its_framework_executables(sandbox):
+    cmake = """
+        add_executable(tool probe.c)
+        add_executable(unit unit.cpp)
+        target_link_libraries(unit gtest_main gtest)
+    """
+    project = sandbox.project("undeclared", cmake, {"unit.cpp": "#include <gtest/gtest.h>\nTEST(A, b) {}\n"}, "C CXX")
+    result = sandbox.pytest(project, "none")
+    assert (result.status, result.ids) == (0, ["CMakeLists.txt::unit::A.b"]), result.output
+
+
 def test_an_existing_build_directory_is_used_as_it_is_and_must_be_instrumented(sandbox):
     project = sandbox.project("prebuilt", ONE_TEST, {"check.c": CLEAN})
     subprocess.run(["cmake", "-B", "build"], cwd=project, check=True, capture_output=True)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_sanitize.model import Outcome
+from pytest_sanitize.native.frameworks import xml_report
 from pytest_sanitize.native.frameworks.protocol import (
     Arguments,
     Ask,
@@ -17,7 +18,6 @@ from pytest_sanitize.native.frameworks.protocol import (
     Transcript,
     take_options,
     written,
-    xml_events,
 )
 
 _PRESENTATION = (
@@ -29,6 +29,7 @@ _FLAGS = ("--color_output", "--no_color_output", "-x", "--show_progress", "-p", 
 _UNIT = re.compile(r'tu\d+\[shape=(\w+),.*?color=(\w+),label="(.*?)(?:\|(.*?)\((\d+)\).*)?"\];')
 _STEP = re.compile(r'^(?:.*: )?(Entering|Leaving) test (suite|case) "(.*)"(?:; testing time: (\d+)([um])s)?$', re.M)
 _NOTHING = "--list_content"  # An empty selection is an error to Boost.Test.
+_UNMET = CaseResult(Outcome.SKIPPED, "a precondition or dependency did not hold")
 
 
 class BoostTest:
@@ -39,6 +40,8 @@ class BoostTest:
     )
     type_names: tuple[bytes, ...] = (b"N5boost9unit_test13test_observerE",)
     overridden: tuple[str, ...] = ("BOOST_TEST_LOGGER", "BOOST_TEST_OUTPUT_FORMAT", "BOOST_TEST_SHOW_PROGRESS")
+    queries = r"-\?|--(help|usage|version|list_content|list_labels)(=.*)?"
+    has_death_tests = False
     progress = "log"
     case_start = b'Entering test case "'
 
@@ -70,12 +73,12 @@ class BoostTest:
             *("--color_output=no", "--result_code=yes"),
         ]
 
-    def read(self, scratch: Path) -> Transcript:
+    def read(self, scratch: Path, cases: Sequence[Case]) -> Transcript:
         """Only the plain log is flushed as it goes, and only the report knows which failures were expected."""
         logged = _logged(written(scratch / self.progress))
         finished = dict(logged.finished)
         path: list[str] = []
-        for event, element in xml_events(written(scratch / "report.xml")):
+        for event, element in xml_report.events(written(scratch / "report.xml")):
             if element.tag not in ("TestSuite", "TestCase"):
                 continue
             if event == "start":
@@ -83,9 +86,10 @@ class BoostTest:
                 continue
             key, result = "/".join(path[1:]), element.get("result")
             path.pop()
-            if element.tag == "TestCase" and result == "skipped":
-                finished[key] = CaseResult(Outcome.SKIPPED, "a precondition or dependency did not hold")
-            elif key in finished:
+            if result == "skipped":  # The report does not name the cases of a suite that was skipped.
+                inside = (case.key for case in cases if f"{case.key}/".startswith(f"{key}/".lstrip("/")))
+                finished = dict.fromkeys(inside, _UNMET) | finished
+            elif element.tag == "TestCase" and key in finished:
                 finished[key] = replace(finished[key], outcome=Outcome.PASSED if result == "passed" else Outcome.FAILED)
         return replace(logged, finished=finished)
 

@@ -8,20 +8,18 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from pytest_sanitize.model import Outcome
+from pytest_sanitize.native.frameworks import xml_report
 from pytest_sanitize.native.frameworks.protocol import (
     Arguments,
     Ask,
     Case,
     CaseResult,
-    GarbledListing,
     Transcript,
-    line_number,
-    number,
+    note_result,
     take_options,
-    text_of,
     written,
-    xml_events,
 )
+from pytest_sanitize.native.frameworks.xml_report import line_number, number, text_of
 
 _PRESENTATION = ("-r", "--reporter", "-o", "--out", "-d", "--durations", "-v", "--verbosity", "-x", "--abortx")
 _SELECTING = ("-f", "--input-file", "--shard-count", "--shard-index")
@@ -34,6 +32,8 @@ _FLAGS = (
     *("-s", "--success", "-b", "--break", "-e", "--nothrow", "-i", "--invisibles", "-#", "--filenames-as-tags"),
     *("--skip-benchmarks", "--benchmark-no-analysis", "--allow-running-no-tests"),
 )
+_PLACE = re.compile(r"\t@(.*):(\d+)\n")
+_UNREADABLE = r"\ufffd|\\x[0-9A-F]{2}"  # What becomes of a byte that is no text.
 
 
 class Catch2:
@@ -41,6 +41,8 @@ class Catch2:
     symbols: tuple[bytes, ...] = (b"_ZN5Catch7AutoRegC",)
     type_names: tuple[bytes, ...] = (b"N5Catch12ITestInvokerE",)
     overridden: tuple[str, ...] = ("XML_OUTPUT_FILE", "TESTBRIDGE_TEST_ONLY")
+    queries = r"-[hlt?]|--help|--list-.*|--libidentify"
+    has_death_tests = False
     progress = "results.xml"
     case_start = b"<TestCase "
 
@@ -60,41 +62,69 @@ class Catch2:
         return Arguments((*files, *specs), tuple(others), single)
 
     def list_cases(self, ask: Ask, selection: Sequence[str], scratch: Path) -> list[Case]:
-        output = ask([*selection, "--list-test-names-only", "--verbosity", "high"])
-        lines = re.findall(r"^(.*)\t@(.*):(\d+)$", output, re.MULTILINE)
-        names = [(name[1:-1] if name.startswith('"#') else name, file, line) for name, file, line in lines]
-        if not names and output.strip():
-            names = _listed_by_version_3(ask([*selection, "--list-tests", "--reporter", "xml"]))
-        return [Case(name.strip(), name.strip(), file, line_number(line)) for name, file, line in names]
+        return [
+            Case(name, _key(name), file, line_number(line), selector=_selector(name, ask))
+            for name, file, line in _listed(ask, selection)
+        ]
 
     def select(self, cases: Sequence[Case]) -> list[str]:
-        # Quoted, or a name that begins with a dash would be an option.
-        names = ['"' + re.sub(r'([\\,\[\]"])', r"\\\1", case.key) + '"' for case in cases]
-        return [",".join(names) or "[pytest-sanitize-selects-nothing]"]
+        return [",".join(case.selector for case in cases) or "[pytest-sanitize-selects-nothing]"]
 
     def record(self, scratch: Path) -> list[str]:
         return ["--reporter", "xml", "--durations", "yes", "--out", str(scratch / self.progress)]
 
-    def read(self, scratch: Path) -> Transcript:
-        finished, running = {}, None
-        for event, element in xml_events(written(scratch / self.progress)):
+    def read(self, scratch: Path, cases: Sequence[Case]) -> Transcript:
+        finished: dict[str, CaseResult] = {}
+        running = None
+        for event, element in xml_report.events(written(scratch / self.progress)):
             if element.tag == "FatalErrorCondition":  # Catch2 closes the case, and then lets the signal kill it.
                 break
             if element.tag == "TestCase" and event == "start":
-                running = element.get("name", "").strip()
+                running = _key(element.get("name", ""))
             elif element.tag == "TestCase" and running is not None:
-                finished[running], running = _result(element), None
-        return Transcript(finished, running)
+                note_result(finished, running, _result(element))
+                running = None
+        printed = "".join(f"{result.output}\n" for result in finished.values() if result.output)
+        return Transcript(finished, running, withheld=printed)
 
 
-def _listed_by_version_3(output: str) -> list[tuple[str, str, str]]:
-    for event, element in xml_events(output[max(output.find("<?xml"), 0) :]):
-        if event == "end" and element.tag == "MatchingTests":
-            return [
-                (text_of(case.find("Name")), text_of(case.find("*/File")), text_of(case.find("*/Line")))
-                for case in element.iter("TestCase")
-            ]
-    raise GarbledListing
+def _listed(ask: Ask, selection: Sequence[str]) -> list[tuple[str, str, str]]:
+    """Each case's name, file and line."""
+    output = ask([*selection, "--list-test-names-only", "--verbosity", "high"])
+    if first := _PLACE.search(output):
+        parts = _PLACE.split(output[output.rfind("\n", 0, first.start()) + 1 :])  # A name may have several lines.
+        entries = zip(parts[::3], parts[1::3], parts[2::3], strict=False)
+        return [((name[1:-1] if name.startswith('"#') else name).strip(), file, line) for name, file, line in entries]
+    if not output.strip():
+        return []
+    return [  # Version 3 has refused the option.
+        (text_of(case.find("Name")), text_of(case.find("*/File")), text_of(case.find("*/Line")))
+        for case in xml_report.listed_cases(ask([*selection, "--list-tests", "--reporter", "xml"]), "MatchingTests")
+    ]
+
+
+def _key(name: str) -> str:
+    """The same for a name as it is listed and as an XML attribute holds it."""
+    return re.sub(rf"\s|{_UNREADABLE}", " ", name).strip()
+
+
+def _pattern(name: str) -> str:
+    """Quoted, or a name that begins with a dash would be an option. What cannot be spelled becomes a wildcard."""
+    spelled = re.sub(rf"^e(?=xclude:)|(?:{_UNREADABLE}).*", "*", name, flags=re.DOTALL)
+    return '"' + re.sub(r'([\\,\[\]"])', r"\\\1", spelled) + '"'
+
+
+def _selector(name: str, ask: Ask) -> str:
+    """A star at either end cannot be escaped, so the other cases that `operator*` matches are excluded by name."""
+    pattern = _pattern(name)
+    if not _is_wild(pattern):
+        return pattern
+    others = (_pattern(other) for other, _, _ in _listed(ask, [pattern]) if other.lower() != name.lower())
+    return pattern + "".join(f"~{other}" for other in others if not _is_wild(other))
+
+
+def _is_wild(pattern: str) -> bool:
+    return pattern.startswith('"*') or pattern.endswith('*"')
 
 
 def _result(case: Element) -> CaseResult:
@@ -104,26 +134,17 @@ def _result(case: Element) -> CaseResult:
     output = "\n".join(filter(None, map(text_of, overall)))
     duration = number(overall.get("durationInSeconds"))
     if overall.get("success") != "true":
-        return CaseResult(Outcome.FAILED, "\n".join(_failures(case)) or "the case failed", output, duration)
+        failures = "\n".join(xml_report.failures(case, "Section", _describe))
+        return CaseResult(Outcome.FAILED, failures or "the case failed", output, duration)
     if (skip := case.find(".//Skip")) is not None:
         return CaseResult(Outcome.SKIPPED, text_of(skip), output, duration)
     return CaseResult(Outcome.PASSED, "", output, duration)
 
 
-def _failures(parent: Element) -> Iterator[str]:
-    for element in parent:
-        place = f"{element.get('filename')}:{element.get('line')}"
-        if element.tag == "Section":
-            if inner := list(_failures(element)):
-                yield f"in section {element.get('name')}:"
-                yield from inner
-        elif element.tag == "Expression" and element.get("success") != "true":
-            yield f"{place}: {element.get('type')}( {text_of(element.find('Original'))} ) failed"
-            if thrown := text_of(element.find("Exception")):
-                yield f"  threw: {thrown}"
-            else:
-                yield f"  with: {text_of(element.find('Expanded'))}"
-        elif element.tag in ("Failure", "Exception"):
-            yield f"{place}: {'threw: ' if element.tag == 'Exception' else ''}{text_of(element)}"
-        elif element.tag == "Info":
-            yield f"info: {text_of(element)}"
+def _describe(element: Element, place: str) -> Iterator[str]:
+    if element.tag == "Expression":
+        yield from xml_report.failed_expression(element, place)
+    elif element.tag in ("Failure", "Exception"):
+        yield f"{place}: {'threw: ' if element.tag == 'Exception' else ''}{text_of(element)}"
+    elif element.tag == "Info":
+        yield f"info: {text_of(element)}"

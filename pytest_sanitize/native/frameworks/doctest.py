@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from pytest_sanitize.model import Outcome
+from pytest_sanitize.native.frameworks import xml_report
 from pytest_sanitize.native.frameworks.protocol import (
     Arguments,
     Ask,
     Case,
     CaseResult,
-    GarbledListing,
     Transcript,
-    line_number,
-    number,
-    text_of,
+    note_result,
     written,
-    xml_events,
 )
+from pytest_sanitize.native.frameworks.xml_report import line_number, number, text_of
 
 _OPTION = re.compile(r"-+(?:dt-)?([a-z-]+)(?:=(.*))?", re.DOTALL)
 _PRESENTATION = {"reporters", "r", "out", "o", "order-by", "ob", "abort-after", "aa", "quiet", "q", "minimal", "m"}
@@ -35,6 +34,8 @@ class Doctest:
     symbols: tuple[bytes, ...] = (b"_ZN7doctest6detail7regTest",)
     type_names: tuple[bytes, ...] = (b"N7doctest9IReporterE",)
     overridden: tuple[str, ...] = ()
+    queries = r"-+(dt-)?([chv?]|help|version|count|list-.*|ltc|lts|lr|nr|no-run)(=.*)?"
+    has_death_tests = False
     progress = "results.xml"
     case_start = b"<TestCase "
 
@@ -55,29 +56,28 @@ class Doctest:
             listing = scratch / "cases.xml"
             listing.unlink(missing_ok=True)
             ask([*arguments, "--dt-list-test-cases", "--dt-reporters=xml", "--dt-order-by=file", f"--dt-out={listing}"])
-            for event, element in xml_events(written(listing)):
-                if event == "end" and element.tag == "doctest":
-                    return list(element.iter("TestCase"))
-            raise GarbledListing
+            return xml_report.listed_cases(written(listing), "doctest")
 
         everything = listed("--dt-no-skip=true")
         chosen = {_key(case, case.get("testsuite")) for case in listed(*selection)} if selection else None
-        cases = []
+        cases: dict[str, Case] = {}
         for position, case in enumerate(everything, 1):
             key = _key(case, case.get("testsuite"))
-            if chosen is None or key in chosen:
+            if key in cases:  # A template's instances may have one name and one line.
+                cases[key] = replace(cases[key], positions=(*cases[key].positions, position))
+            elif chosen is None or key in chosen:
                 skipped = chosen is None and case.get("skipped") == "true"
                 place = case.get("filename"), line_number(case.get("line"))
-                cases.append(Case(case.get("name", ""), key, *place, disabled=skipped, position=position))
-        return cases
+                cases[key] = Case(case.get("name", ""), key, *place, disabled=skipped, positions=(position,))
+        return list(cases.values())
 
     def select(self, cases: Sequence[Case]) -> list[str]:
         """Names may repeat and may hold wildcards, so a range of positions is used where it can be."""
         common = ["--dt-order-by=file", "--dt-no-skip=true"]
-        positions = sorted(case.position for case in cases)
+        positions = sorted(position for case in cases for position in case.positions)
         if not cases:
             return [*common, "--dt-test-case-exclude=*"]
-        if positions[-1] - positions[0] + 1 == len(cases):
+        if positions[-1] - positions[0] + 1 == len(positions):
             return [*common, f"--dt-first={positions[0]}", f"--dt-last={positions[-1]}"]
         names = ",".join(re.sub(r"[\\,]", "?", case.name) for case in cases)
         return [*common, "--dt-case-sensitive=true", f"--dt-test-case={names}"]
@@ -85,9 +85,10 @@ class Doctest:
     def record(self, scratch: Path) -> list[str]:
         return ["--dt-reporters=xml", "--dt-duration=true", f"--dt-out={scratch / self.progress}"]
 
-    def read(self, scratch: Path) -> Transcript:
-        finished, running, suite = {}, None, None
-        for event, element in xml_events(written(scratch / self.progress)):
+    def read(self, scratch: Path, cases: Sequence[Case]) -> Transcript:
+        finished: dict[str, CaseResult] = {}
+        running = suite = None
+        for event, element in xml_report.events(written(scratch / self.progress)):
             if element.tag == "Exception" and element.get("crash") == "true":
                 break
             if element.tag == "TestSuite" and event == "start":
@@ -96,7 +97,7 @@ class Doctest:
                 running = _key(element, suite)
             elif element.tag == "TestCase" and running is not None:
                 if (asserts := element.find("OverallResultsAsserts")) is not None:  # Else it was filtered out.
-                    finished[running] = _result(element, asserts)
+                    note_result(finished, running, _result(element, asserts))
                 running = None
         return Transcript(finished, running)
 
@@ -106,7 +107,7 @@ def _key(case: Element, suite: str | None) -> str:
 
 
 def _result(case: Element, asserts: Element) -> CaseResult:
-    failures = "\n".join(_failures(case))
+    failures = "\n".join(xml_report.failures(case, "SubCase", _describe))
     success = asserts.get("test_case_success", "false" if failures else "true") == "true"  # Recorded from 2.4.7.
     duration = number(asserts.get("duration"))
     if success:
@@ -114,19 +115,10 @@ def _result(case: Element, asserts: Element) -> CaseResult:
     return CaseResult(Outcome.FAILED, failures or "the case broke the terms of its decorators", duration=duration)
 
 
-def _failures(parent: Element) -> Iterator[str]:
-    for element in parent:
-        place = f"{element.get('filename')}:{element.get('line')}"
-        kind = element.get("type", "")
-        if element.tag == "SubCase":
-            if inner := list(_failures(element)):
-                yield f"in subcase {element.get('name')}:"
-                yield from inner
-        elif element.tag == "Expression" and element.get("success") != "true" and not kind.startswith("WARN"):
-            yield f"{place}: {kind}( {text_of(element.find('Original'))} ) failed"
-            for tag, word in (("Expanded", "with"), ("Exception", "threw"), ("Info", "info")):
-                yield from (f"  {word}: {text_of(detail)}" for detail in element.findall(tag))
-        elif element.tag == "Message" and "ERROR" in kind:
-            yield f"{place}: {text_of(element.find('Text'))}"
-        elif element.tag == "Exception":
-            yield f"{parent.get('filename')}:{parent.get('line')}: threw: {text_of(element)}"
+def _describe(element: Element, place: str) -> Iterator[str]:
+    if element.tag == "Expression":
+        yield from xml_report.failed_expression(element, place)
+    elif element.tag == "Message" and "ERROR" in element.get("type", ""):
+        yield f"{place}: {text_of(element.find('Text'))}"
+    elif element.tag == "Exception":
+        yield f"{place}: threw: {text_of(element)}"

@@ -5,10 +5,13 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from xml.etree.ElementTree import Element
 
 from pytest_sanitize.model import Outcome
+from pytest_sanitize.native.frameworks import xml_report
 from pytest_sanitize.native.frameworks.protocol import (
     OUTPUT,
     Arguments,
@@ -17,17 +20,16 @@ from pytest_sanitize.native.frameworks.protocol import (
     CaseResult,
     GarbledListing,
     Transcript,
-    number,
+    note_result,
     take_options,
-    text_of,
     written,
-    xml_events,
 )
+from pytest_sanitize.native.frameworks.xml_report import number, text_of
 
 _PRESENTATION = ("--gtest_output", "--gtest_color", "--gtest_brief", "--gtest_fail_fast")
 _FILTER = "--gtest_filter"
 _ALSO_DISABLED = "--gtest_also_run_disabled_tests"
-_MARK = re.compile(r"\[ (RUN     |      OK| FAILED | SKIPPED) \] ([^\s,]+)(.*)\n")
+_MARK = re.compile(r"\[ (RUN     |      OK| FAILED | SKIPPED) \] (.+)\n")
 _FAILURE = re.compile(r"^(?:\S.*:\d+|unknown file): Failure\n(?:(?!\[).+\n)*", re.MULTILINE)
 _OUTCOMES = {"OK": Outcome.PASSED, "FAILED": Outcome.FAILED, "SKIPPED": Outcome.SKIPPED}
 
@@ -37,6 +39,8 @@ class GoogleTest:
     symbols: tuple[bytes, ...] = (b"_ZN7testing8internal23MakeAndRegisterTestInfo", b"_ZN7testing8UnitTest3RunEv")
     type_names: tuple[bytes, ...] = (b"N7testing8internal15TestFactoryBaseE",)
     overridden: tuple[str, ...] = ("GTEST_BRIEF", "GTEST_FAIL_FAST", "GTEST_TOTAL_SHARDS", "GTEST_SHARD_INDEX")
+    queries = r"-[h?]|--help|--gtest_list_tests"
+    has_death_tests = True
     progress = OUTPUT
     case_start = b"[ RUN      ] "
 
@@ -50,7 +54,7 @@ class GoogleTest:
         output = ask([*selection, "--gtest_list_tests", f"--gtest_output=json:{listing}"])
         try:
             cases = [
-                _case(f"{suite['name']}.{case['name']}", case.get("file"), case.get("line"))
+                _case(_as_text(f"{suite['name']}.{case['name']}"), case.get("file"), case.get("line"))
                 for suite in json.loads(written(listing), strict=False)["testsuites"]
                 for case in suite["testsuite"]
             ]
@@ -59,35 +63,46 @@ class GoogleTest:
         return [replace(case, disabled=False) for case in cases] if _ALSO_DISABLED in selection else cases
 
     def select(self, cases: Sequence[Case]) -> list[str]:
-        return [f"{_FILTER}={':'.join(case.key for case in cases) or '-*'}", _ALSO_DISABLED]
+        """A filter has no escapes, so what it would take for its own syntax is matched by a wildcard."""
+        names = ":".join(re.sub(r"[-:*]", "?", case.key) for case in cases)
+        return [f"{_FILTER}={names or '-*'}", _ALSO_DISABLED]
 
     def record(self, scratch: Path) -> list[str]:
         return ["--gtest_color=no", f"--gtest_output=xml:{scratch / 'results.xml'}"]
 
-    def read(self, scratch: Path) -> Transcript:
+    def read(self, scratch: Path, cases: Sequence[Case]) -> Transcript:
         """The XML is written last, so a crash leaves only the printed marks; but a project may replace those."""
         printed = _printed_results(written(scratch / OUTPUT))
-        finished, stray = {}, []
-        for event, element in xml_events(written(scratch / "results.xml")):
-            if event != "end" or element.tag != "testcase" or element.get("status") == "notrun":
-                continue
-            failures = "\n\n".join(map(text_of, element.iter("failure")))
-            if not element.get("name"):
-                stray.append(failures)
-                continue
-            key = f"{element.get('classname')}.{element.get('name')}"
-            output = printed.finished[key].output if key in printed.finished else ""
-            if element.find("failure") is not None:
-                outcome, message = Outcome.FAILED, failures
-            elif element.get("result") == "skipped":
-                outcome, message = Outcome.SKIPPED, text_of(element.find("skipped")).partition("\n")[2]
-            else:
-                outcome, message = Outcome.PASSED, ""
-            if key not in finished or outcome is Outcome.FAILED:  # Two files may each define a case of one name.
-                finished[key] = CaseResult(outcome, message, output, number(element.get("time")))
-        if not (finished or stray):
+        finished, stray, recorded = dict(printed.finished), [], False
+        for event, element in xml_report.events(written(scratch / "results.xml")):
+            if event == "end" and element.tag == "testcase" and element.get("status") != "notrun":
+                key, recorded = f"{element.get('classname')}.{element.get('name')}", True
+                result = _result(element, printed.finished.get(key))
+                if element.get("name"):
+                    note_result(finished, key, result)
+                else:
+                    stray.append(result.message)
+        if not recorded:
             return printed
         return Transcript(finished, None, "\n".join(stray).strip() or printed.stray, printed.last_output)
+
+
+def _result(case: Element, printed: CaseResult | None) -> CaseResult:
+    outcome, message = Outcome.PASSED, ""
+    if failures := list(map(text_of, case.iter("failure"))):
+        outcome, message = Outcome.FAILED, "\n\n".join(failures)
+    elif case.get("result") == "skipped":
+        outcome, message = Outcome.SKIPPED, text_of(case.find("skipped")).partition("\n")[2]
+    elif not printed and case.get("timestamp", "").startswith(("1969", "1970")):  # "Completed", but never begun.
+        outcome, message = Outcome.SKIPPED, "a global test environment skipped every case"
+    return CaseResult(outcome, message, printed.output if printed else "", number(case.get("time")))
+
+
+def _as_text(name: str) -> str:
+    """The JSON listing escapes each byte of UTF-8 as if it were a character."""
+    with suppress(UnicodeError):
+        return name.encode("latin-1").decode()
+    return name
 
 
 def _case(name: str, file: str | None = None, line: int | None = None) -> Case:
@@ -115,11 +130,12 @@ def _printed_results(output: str) -> Transcript:
         if word == "RUN" and running is None:
             between.append(output[start : mark.start()])
             running, start = name, mark.end()
-        elif word != "RUN" and name == running:
+        elif word != "RUN" and running is not None and f"{name} ".startswith((f"{running} ", f"{running},")):
             text = output[start : mark.start()]
-            time = re.search(r"\((\d+) ms\)$", mark[3])
+            time = re.search(r"\((\d+) ms\)$", name)
             message = "" if word == "OK" else text.strip()
-            finished[name] = CaseResult(_OUTCOMES[word], message, text, int(time[1]) / 1000 if time else 0.0)
+            seconds = int(time[1]) / 1000 if time else 0.0
+            note_result(finished, running, CaseResult(_OUTCOMES[word], message, text, seconds))
             running, start = None, mark.end()
     between.append(output[start:] if running is None else "")
     stray = [failure.strip() for text in between for failure in _FAILURE.findall(text)]

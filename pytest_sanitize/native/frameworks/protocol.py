@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
-from xml.etree import ElementTree
 
 from pytest_sanitize.model import Outcome
 
 OUTPUT = "output"  # In a run's scratch directory: its standard output and error.
-_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 Ask = Callable[[Sequence[str]], str]  # Runs the executable with these further arguments, and gives its output.
 
@@ -28,7 +25,8 @@ class Case:
     file: str | None = None
     line: int | None = None
     disabled: bool = False
-    position: int = 0  # Among all of the executable's cases, from 1, where a name cannot select one.
+    selector: str = ""  # What chooses it on the command line, where its key would not.
+    positions: tuple[int, ...] = ()  # Among all of the executable's cases, from 1, where no name can choose it.
 
 
 @dataclass(frozen=True)
@@ -47,6 +45,7 @@ class Transcript:
     running: str | None = None  # Began and never ended.
     stray: str = ""  # A failure outside any case, as in a suite's set-up.
     last_output: str | None = None  # What the last case printed, if that can be told from the framework's chatter.
+    withheld: str = ""  # What the cases printed, if the framework kept it from the process's output.
 
 
 @dataclass(frozen=True)
@@ -63,6 +62,8 @@ class Framework(Protocol):
     symbols: tuple[bytes, ...]  # Beginnings of symbol names, one of which every test executable has.
     type_names: tuple[bytes, ...]  # Mangled class names, which outlive stripping.
     overridden: tuple[str, ...]  # Environment variables that would change what a run does or prints.
+    queries: str  # A pattern for the arguments with which it answers a question, and runs no case.
+    has_death_tests: bool
     progress: str  # The file in the scratch directory that gains `case_start` as each case begins.
     case_start: bytes
 
@@ -76,7 +77,7 @@ class Framework(Protocol):
     def record(self, scratch: Path) -> list[str]:
         """Arguments that leave what `read` needs."""
 
-    def read(self, scratch: Path) -> Transcript: ...
+    def read(self, scratch: Path, cases: Sequence[Case]) -> Transcript: ...
 
 
 def take_options(
@@ -103,30 +104,8 @@ def written(path: Path) -> str:
         return ""
 
 
-def xml_events(text: str) -> Iterator[tuple[str, ElementTree.Element]]:
-    """Start and end events, as far as a document that a crash cut short makes sense."""
-    parser: ElementTree.XMLPullParser[ElementTree.Element] = ElementTree.XMLPullParser(("start", "end"))
-    parser.feed(_NOT_IN_XML.sub("\ufffd", text))
-    try:
-        for event in parser.read_events():
-            if isinstance(event[-1], ElementTree.Element):
-                yield event[0], event[-1]
-    except ElementTree.ParseError:
-        return
-
-
-def text_of(element: ElementTree.Element | None) -> str:
-    return "" if element is None else (element.text or "").strip()
-
-
-def number(text: str | None) -> float:
-    """Frameworks print numbers in the test's locale."""
-    try:
-        return float((text or "").replace(",", "."))
-    except ValueError:
-        return 0.0
-
-
-def line_number(text: str | None) -> int | None:
-    digits = re.sub(r"[^0-9]", "", text or "")
-    return int(digits) if digits else None
+def note_result(finished: dict[str, CaseResult], key: str, result: CaseResult) -> None:
+    """A case may be repeated, and two may share a name. A failure outweighs a pass, and that a skip."""
+    weight = (Outcome.SKIPPED, Outcome.PASSED, Outcome.FAILED).index
+    if key not in finished or weight(result.outcome) >= weight(finished[key].outcome):
+        finished[key] = result

@@ -1,0 +1,68 @@
+"""Reading the XML that frameworks write as they go, which a crash may cut short."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from xml.etree.ElementTree import Element, ParseError, XMLPullParser
+
+from pytest_sanitize.native.frameworks.protocol import GarbledListing
+
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+
+
+def events(text: str) -> Iterator[tuple[str, Element]]:
+    """Start and end events, as far as the document makes sense."""
+    parser: XMLPullParser[Element] = XMLPullParser(("start", "end"))
+    parser.feed(_NOT_IN_XML.sub("\ufffd", text))
+    try:
+        for event in parser.read_events():
+            if isinstance(event[-1], Element):
+                yield event[0], event[-1]
+    except ParseError:
+        return
+
+
+def listed_cases(text: str, root: str) -> list[Element]:
+    """The `TestCase` elements of a listing, which must be whole."""
+    for event, element in events(text[max(text.find("<?xml"), 0) :]):
+        if event == "end" and element.tag == root:
+            return list(element.iter("TestCase"))
+    raise GarbledListing
+
+
+def failures(parent: Element, section: str, describe: Callable[[Element, str], Iterable[str]]) -> Iterator[str]:
+    """What `describe` says of each element and its place, under the names of the `section` elements around it."""
+    for element in parent:
+        if element.tag != section:
+            located = element if element.get("filename") else parent
+            yield from describe(element, f"{located.get('filename')}:{located.get('line')}")
+        elif inner := list(failures(element, section, describe)):
+            yield f"in {section.lower()} {element.get('name')}:"
+            yield from inner
+
+
+def failed_expression(element: Element, place: str) -> Iterator[str]:
+    """Catch2 and doctest record an assertion alike."""
+    kind = element.get("type", "")
+    if element.get("success") != "true" and not kind.startswith("WARN"):
+        yield f"{place}: {kind}( {text_of(element.find('Original'))} ) failed"
+        for tag, word in (("Expanded", "with"), ("Exception", "threw"), ("Info", "info")):
+            yield from (f"  {word}: {text_of(detail)}" for detail in element.findall(tag))
+
+
+def text_of(element: Element | None) -> str:
+    return "" if element is None else (element.text or "").strip()
+
+
+def number(text: str | None) -> float:
+    """Frameworks print numbers in the test's locale."""
+    try:
+        return float((text or "").replace(",", "."))
+    except ValueError:
+        return 0.0
+
+
+def line_number(text: str | None) -> int | None:
+    digits = re.sub(r"[^0-9]", "", text or "")
+    return int(digits) if digits else None

@@ -1,0 +1,46 @@
+"""The tests of a build directory or an executable, whichever build system made it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from pytest_sanitize.instrument.native_trees import SYSTEMS
+from pytest_sanitize.instrument.process import clean_environment
+from pytest_sanitize.instrument.products import NativeTree
+from pytest_sanitize.native import ctest, meson_tests
+from pytest_sanitize.native.declared import DeclaredTest
+from pytest_sanitize.native.frameworks.detect import framework_of
+
+
+def tests_of(tree: NativeTree, invocation_dir: Path) -> list[DeclaredTest]:
+    if tree.system not in SYSTEMS:
+        return [DeclaredTest(tree.build.name, (str(tree.build),), tree.build, invocation_dir)]
+    source = tree.source or tree.build
+    if tree.system == "meson":
+        declared = meson_tests.declared_tests(tree.build, source)
+    else:
+        declared = ctest.declared_tests(tree.build, source, clean_environment())
+    tests = (test.without_env_command() for test in declared or _undeclared(tree))
+    return [test for test in tests if not test.only_runs_pytest]
+
+
+def top_file(tree: NativeTree) -> Path:
+    return (tree.source or tree.build) / SYSTEMS[tree.system].RECIPE
+
+
+def _undeclared(tree: NativeTree) -> list[DeclaredTest]:
+    """Many projects build a test executable and never tell the build system that it is one."""
+    system, tests = SYSTEMS[tree.system], []
+    for target in system.targets(tree.build):
+        for path in filter(framework_of, target.artifacts if target.executable else ()):
+            inside = tree.source and target.directory.is_relative_to(tree.source)
+            anchor = target.directory / system.RECIPE if inside else top_file(tree)
+            tests.append(DeclaredTest(target.name, (str(path),), anchor, path.parent, sources=target.sources))
+    return tests
+
+
+def why_empty(tree: NativeTree) -> str:
+    options = SYSTEMS[tree.system].test_switches(tree.build)
+    remedy = " or ".join(f"--sanitize-configure={option}" for option in options[:4])
+    remedy = f"try {remedy}" if remedy else "declare them, or name a test executable with --sanitize-native"
+    return f"{top_file(tree)} declares no tests\n  remedy: {remedy}"
