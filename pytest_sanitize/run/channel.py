@@ -8,10 +8,11 @@ import os
 import select
 from collections import deque
 from contextlib import suppress
-from os import fstat, read, write  # By name, so that a test's mocks do not reach them.
+from os import fstat, readv, write  # By name, so that a test's mocks do not reach them.
 from pathlib import Path
-from pickle import HIGHEST_PROTOCOL, dumps, loads
 from typing import Generic, TypeVar
+
+from pytest_sanitize.run.messages import decode, encode
 
 M = TypeVar("M")
 _HIGH_DESCRIPTOR = 900  # Out of the way of tests that use fixed numbers.
@@ -29,8 +30,8 @@ def out_of_the_way(descriptor: int) -> int:
 
 
 def frame(message: object) -> bytes:
-    pickled = dumps(message, HIGHEST_PROTOCOL)
-    return len(pickled).to_bytes(_HEADER, "little") + pickled
+    data = encode(message)
+    return len(data).to_bytes(_HEADER, "little") + data
 
 
 class Outbox:
@@ -76,6 +77,7 @@ class Channel(Generic[M]):
         self._open()
         self._identity = fstat(self._descriptor)
         self._buffer = bytearray()
+        self._chunk = memoryview(bytearray(1 << 16))  # A new one for each read would churn through ASan's quarantine.
         self.received: deque[M] = deque()
 
     def _open(self) -> None:
@@ -100,26 +102,28 @@ class Channel(Generic[M]):
 
     def receive(self, wait: bool) -> bool:
         """Move what has arrived to `received`. Returns whether any bytes had."""
-        descriptor = self.fileno()
         if not wait and not self._poll.poll(0):
             return False
-        self.take(read(descriptor, 1 << 16))
+        descriptor = self.fileno()
+        if not wait and not self._poll.poll(0):  # What seemed ready was a file that a test put in the pipe's place.
+            return False
+        self.take(self._chunk[: readv(descriptor, (self._chunk,))])
         return True
 
-    def take(self, data: bytes) -> None:
+    def take(self, data: bytes | memoryview) -> None:
         self._buffer += data
         start = 0
         while len(self._buffer) >= start + _HEADER:
             end = start + _HEADER + int.from_bytes(self._buffer[start : start + _HEADER], "little")
             if end > len(self._buffer):
                 break
-            self.received.append(loads(self._buffer[start + _HEADER : end]))
+            self.received.append(decode(self._buffer[start + _HEADER : end]))
             start = end
         del self._buffer[:start]
 
     def discard(self) -> None:
         while self._poll.poll(0):
-            read(self._descriptor, 1 << 16)
+            readv(self._descriptor, (self._chunk,))
         self.received.clear()
         self._buffer.clear()
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import hashlib
 import os
 import signal
 import stat
 import time
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -87,10 +89,12 @@ class Controller:
         crew = Crew(session, self._plan, home, self._birth, self._witness, self._routes)
         if crew.isolated and self._plan.shim:
             Shim().pool(True)  # The template is made, so no test will see this process's objects.
+            gc.freeze()  # Until the shutdown, which is to destroy all that collection made.
+            atexit.register(gc.unfreeze)
         self._collect_strays("import")
         scheduler = Scheduler(session, self._plan, crew, self._witness, self._memory)
 
-        def submit(call: Callable[..., object], implementations: Sequence[Any], arguments: Mapping[str, Any]) -> bool:
+        def submit(call: internals.Call, implementations: Sequence[Any], arguments: Mapping[str, Any]) -> bool:
             scheduler.submit(arguments["item"], arguments["nextitem"])
             return True
 

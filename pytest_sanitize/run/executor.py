@@ -30,11 +30,13 @@ from pytest_sanitize.run.messages import (
     Started,
 )
 from pytest_sanitize.run.orphans import Orphans
+from pytest_sanitize.run.pool import Pool
 from pytest_sanitize.run.shim.calls import Shim
 
 # The session counts failures for -x, the logging plugin needs the phase, and syrupy which snapshots were used.
 _LOCAL_PLUGINS = ("session", "logging-plugin", "syrupy")
 _getpid = os.getpid  # Reports are made while a test's mocks are still in place.
+_is_gil_enabled = getattr(sys, "_is_gil_enabled", lambda: True)
 _NOT_COLLECTED = (
     "a spawned worker did not collect the test that it was to run\n"
     "  remedy: make the suite collect the same tests every time, or use --sanitize-isolation=none"
@@ -52,7 +54,7 @@ class Line(Protocol):
     def pause(self, event: Paused) -> None: ...
 
 
-def _call_locally(call: Callable[..., object], implementations: Sequence[Any], arguments: Mapping[str, Any]) -> None:
+def _call_locally(call: internals.Call, implementations: Sequence[Any], arguments: Mapping[str, Any]) -> None:
     call([each for each in implementations if each.plugin_name in _LOCAL_PLUGINS])
 
 
@@ -93,6 +95,9 @@ class Executor:
             relay.START: _call_locally,
             relay.FINISH: _call_locally,
         }
+        self._pool = Pool(plan, None if inline else self._shim)
+        if self._pool.serves:
+            self._config.pluginmanager.register(self._pool)
 
     def run(self, job: Job) -> Finished | Interrupted:
         item = self._items[job.index]
@@ -127,7 +132,7 @@ class Executor:
             waiting=bool(self._troubled or self._paused or self._session.shouldstop or should_fail),
             rearmed=not self._paused or (self._shim is not None and self._shim.rearm_ubsan() > 0),
             threaded=self._counts_threads and (self._threads_started() > threads or threading.active_count() > 1),
-            gil=getattr(sys, "_is_gil_enabled", lambda: True)(),  # Importing an extension can switch it on.
+            gil=_is_gil_enabled(),  # Importing an extension can switch it on.
             culprits=self._link.culprits,
             should_stop=str(self._session.shouldstop or ""),
             should_fail="" if should_fail.startswith("stopping after") else should_fail,  # The controller counts those.
@@ -145,6 +150,7 @@ class Executor:
 
     def finish(self) -> Farewell:
         """Tear down the fixtures that are still set up."""
+        self._pool.switch(False)
         self._tear_down_for(None)
         self._note_libraries()
         findings = [*self._orphans.after_all(), *((-1, finding) for finding in self._link.reported)]
@@ -154,7 +160,7 @@ class Executor:
     def _tear_down_for(self, item: pytest.Item | None) -> None:
         if self._last is not None:
             capture = self._config.pluginmanager.get_plugin("capturemanager")
-            with capture.item_capture("teardown", self._last) if capture else nullcontext():
+            with self._pool.set_aside(), capture.item_capture("teardown", self._last) if capture else nullcontext():
                 call = pytest.CallInfo.from_call(lambda: internals.tear_down_for(self._session, item), "teardown")
             if call.excinfo:
                 report = pytest.TestReport.from_item_and_call(self._last, call)
@@ -165,14 +171,14 @@ class Executor:
             self._tear_down_for(item)
         self._expected = job.index if job.next == SAME_TEST else job.next
         self._last = item
+        if job.location:
+            item.location = job.location
         if job.index in self._restorers:
             self._restorers[job.index]()
         elif job.alone or self._probe:
             self._restorers[job.index] = internals.remember_state(item)
 
-    def _on_report(
-        self, call: Callable[..., object], implementations: Sequence[Any], arguments: Mapping[str, Any]
-    ) -> None:
+    def _on_report(self, call: internals.Call, implementations: Sequence[Any], arguments: Mapping[str, Any]) -> None:
         self._end_stray_fork()
         report: pytest.TestReport = arguments["report"]
         if self._subtest_failed and type(report) is pytest.TestReport:

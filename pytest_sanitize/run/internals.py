@@ -18,7 +18,8 @@ from typing import Any
 
 import pytest
 
-Route = Callable[[Callable[[Sequence[Any]], object], Sequence[Any], Mapping[str, Any]], object]
+Call = Callable[[Sequence[Any]], object]  # Calls these implementations of the hook.
+Route = Callable[[Call, Sequence[Any], Mapping[str, Any]], object]
 _CodeWords = ctypes.c_size_t * 17
 
 

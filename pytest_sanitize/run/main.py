@@ -23,8 +23,8 @@ class Role:
 
 
 _unclaimed: list[Role] = []
-if startup.directory and os.environ.get(startup.LOGS, "").endswith(f"logs-{os.getpid()}"):
-    _unclaimed.append(Role(Plan.load(Path(startup.directory)), CONTROLLER))  # One of xdist's workers.
+if startup.directory and startup.is_xdist_worker():
+    _unclaimed.append(Role(Plan.load(Path(startup.directory)), CONTROLLER))
 
 
 def command(plan: Plan, role: str, *paths: Path) -> list[str]:
@@ -47,14 +47,12 @@ def main() -> None:
     import pytest
 
     from pytest_sanitize.run import carry
-    from pytest_sanitize.run.shim.calls import Shim
 
     if role == CONTROLLER:
         from pytest_sanitize.run import collector, controller  # noqa: F401  # While importing is still cheap.
     else:
         from pytest_sanitize.run import spawned  # noqa: F401
-    if startup.leave_pool():
-        Shim().pool(False)
+    startup.leave_pool()
     carry.start_coverage(plan)
     try:
         status = int(pytest.main(list(plan.args)))

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from marshal import dumps, loads  # By name, so that a test's mocks do not reach them.
+from pickle import dumps as pickle_dumps
+from pickle import loads as pickle_loads
 from typing import Any
 
 from pytest_sanitize.model import Finding, Frame
@@ -19,6 +22,7 @@ class Job:
     alone: bool = False
     tag: int = 0  # For the blocks that it allocates.
     traced_sizes: tuple[int, ...] = ()
+    location: tuple[str, int | None, str] | None = None  # The test's, which is slow to work out twice.
 
 
 @dataclass(frozen=True)
@@ -113,3 +117,23 @@ class Farewell:
 
 Command = Job | Resume | CheckLeaks | Stop
 Event = Ready | Started | Reported | Paused | Finished | Interrupted | LeaksChecked | Farewell
+
+_OF_EVERY_TEST = (Job, Started, Reported, Finished)
+_PICKLED = b"\x80"  # How a pickle begins, and no marshalled tuple.
+
+
+def encode(message: object) -> bytes:
+    """marshal takes a fifth of pickle's time, but only plain data."""
+    if type(message) in _OF_EVERY_TEST:
+        try:
+            return dumps((_OF_EVERY_TEST.index(type(message)), *vars(message).values()), 2)
+        except ValueError:
+            pass
+    return pickle_dumps(message)
+
+
+def decode(data: bytearray) -> Any:
+    if data.startswith(_PICKLED):
+        return pickle_loads(data)
+    kind, *fields = loads(data)
+    return _OF_EVERY_TEST[kind](*fields)

@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Generator, Iterable
 from contextlib import suppress
-from io import FileIO
+from os import pread  # By name, so that a test's mocks do not reach it.
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ import pytest
 from pytest_sanitize import keeper
 from pytest_sanitize.model import Finding
 from pytest_sanitize.run import internals
+from pytest_sanitize.run.channel import out_of_the_way
 from pytest_sanitize.run.evidence import is_running
 
 GRACE = 1.0  # Seconds for a process that was told to end, or is about to.
@@ -32,7 +33,7 @@ class Orphans:
         self._inline = inline
         self._spared = spared
         self._spared.update(self._present())
-        self._newest = b""
+        self._last_pid = _LastPid()
         self._of_fixtures: set[int] = set()
         self._deferred: dict[int, int] = {}  # By process, the test that started it.
         self._wide_fixtures: set[str] = set()
@@ -55,8 +56,7 @@ class Orphans:
             self._of_fixtures |= self._present() - before
 
     def after_test(self, index: int, item: pytest.Item) -> list[Finding]:
-        before, self._newest = self._newest, _newest_process()
-        if before and before == self._newest:
+        if not self._last_pid.changed():
             return []
         pids = self._present()
         self._of_fixtures &= pids
@@ -81,13 +81,21 @@ class Orphans:
         return pids
 
 
-def _newest_process() -> bytes:
-    """While this stays the same no process has started, which is far cheaper to learn than who our children are."""
-    try:
-        with FileIO("/proc/sys/kernel/ns_last_pid") as file:
-            return file.read(16)
-    except OSError:
-        return b""
+class _LastPid:
+    """While it stays the same no process has started, which is far cheaper to learn than who our children are."""
+
+    def __init__(self) -> None:
+        self._descriptor, self._value = -1, b""
+        with suppress(OSError):
+            self._descriptor = out_of_the_way(os.open("/proc/sys/kernel/ns_last_pid", os.O_RDONLY))
+
+    def changed(self) -> bool:
+        before = self._value
+        try:
+            self._value = pread(self._descriptor, 16, 0)
+        except OSError:
+            return True
+        return before != self._value or not before.strip().isdigit()
 
 
 def _is_runtimes_symbolizer(pid: int) -> bool:

@@ -14,9 +14,15 @@ from pytest_sanitize.run.messages import Reported
 REPORT, WARNING = "pytest_runtest_logreport", "pytest_warning_recorded"
 START, FINISH = "pytest_runtest_logstart", "pytest_runtest_logfinish"
 _PLAIN = (str, int, float, bool, type(None))
+_FIELDS = ("nodeid", "location", "keywords", "outcome", "longrepr", "when", "sections", "duration", "start", "stop",
+           "user_properties")  # fmt: skip
 
 
 def pack_report(config: pytest.Config, report: pytest.TestReport) -> dict[str, Any]:
+    if type(report) is pytest.TestReport and report.longrepr is None and not report.user_properties:
+        fields = {name: getattr(report, name) for name in _FIELDS}
+        if len(fields) == len(vars(report)):  # No plugin has added to it.
+            return fields
     data: dict[str, Any] = config.hook.pytest_report_to_serializable(config=config, report=report)
     data["user_properties"] = [(name, _portable(value)) for name, value in data["user_properties"]]
     for name in data.keys() - {"longrepr", "keywords", "location", "sections", "user_properties"}:
@@ -26,6 +32,8 @@ def pack_report(config: pytest.Config, report: pytest.TestReport) -> dict[str, A
 
 
 def unpack_report(config: pytest.Config, data: dict[str, Any]) -> pytest.TestReport:
+    if len(data) == len(_FIELDS):
+        return pytest.TestReport(**data)
     report: pytest.TestReport = config.hook.pytest_report_from_serializable(config=config, data=data)
     return report
 

@@ -153,10 +153,11 @@ class Scheduler:
         worker = self._crew.worker(flavour)
         while self._sent < len(self._queue):
             job = self._queue[self._sent]
-            if self._crew.flavour_of(self._crew.items[job.index]) is not flavour:
+            item = self._crew.items[job.index]
+            if self._crew.flavour_of(item) is not flavour:
                 break
             following = None if self._settings.isolation is Isolation.TEST else job.next
-            job = self._queue[self._sent] = Job(job.index, following, job.alone, job.index + 1)
+            job = self._queue[self._sent] = Job(job.index, following, job.alone, job.index + 1, (), item.location)
             worker.send(job)
             self._sent += 1
         return worker

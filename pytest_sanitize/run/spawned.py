@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 from collections import defaultdict, deque
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -20,9 +20,7 @@ from pytest_sanitize.run.shim.calls import Shim
 from pytest_sanitize.run.worker import Worker
 
 
-def _only_conftests(
-    call: Callable[..., object], implementations: Sequence[Any], arguments: Mapping[str, Any]
-) -> object:
+def _only_conftests(call: internals.Call, implementations: Sequence[Any], arguments: Mapping[str, Any]) -> object:
     """A conftest cleans up what it started. Plugins would write reports and caches."""
     return call([each for each in implementations if each.plugin_name.endswith("conftest.py")])
 

@@ -6,6 +6,7 @@ lacks it executes itself again, with it.
 
 from __future__ import annotations
 
+import gc
 import marshal
 import os
 import sys
@@ -33,7 +34,7 @@ def read_recipe(run_directory: str) -> dict[str, Any]:
 
 
 def launch(recipe: dict[str, Any], logs: str, base: dict[str, str], ours: bool) -> tuple[list[str], dict[str, str]]:
-    """The command prefix and the whole environment of an interpreter under the tool. `ours` begins in `main`."""
+    """The command prefix and the whole environment of an interpreter under the tool. `ours` calls `leave_pool`."""
     env = {**base, **{name: value.replace(LOGS_PLACEHOLDER, logs) for name, value in recipe["env"].items()}}
     env |= recipe["until_main"] if ours else {}
     env[READY] = base.get("LD_PRELOAD", "")
@@ -70,12 +71,22 @@ def begin(run_directory: str) -> None:
     faulthandler.register(ALL_THREADS_SIGNAL, PYTHON_STACK_FD, all_threads=True)
     imports.redirect(_recipe["modules"], _recipe["packages"], note_loaded)
     atexit.register(note_mapped)
+    if is_xdist_worker():
+        leave_pool()
 
 
-def leave_pool() -> bool:
-    """Returns whether this interpreter started on pymalloc. Its children will not."""
-    os.environ.update((name, _recipe["env"][name]) for name in _recipe["until_main"])
-    return bool(_recipe["until_main"])
+def is_xdist_worker() -> bool:
+    return os.environ.get(LOGS, "").endswith(f"logs-{os.getpid()}")
+
+
+def leave_pool() -> None:
+    """Our own interpreters start on the pool. Their children will not."""
+    if _recipe["until_main"]:
+        from pytest_sanitize.run.shim.calls import Shim
+
+        os.environ.update((name, _recipe["env"][name]) for name in _recipe["until_main"])
+        Shim().pool(False)
+        gc.collect()  # Empties the free lists.
 
 
 def _execute_again(run_directory: str) -> None:
@@ -85,7 +96,7 @@ def _execute_again(run_directory: str) -> None:
     if own_logs:
         logs = os.path.join(run_directory, f"logs-{os.getpid()}")
         os.mkdir(logs)
-    prefix, env = launch(_recipe, logs, base, ours=False)
+    prefix, env = launch(_recipe, logs, base, ours=bool(own_logs))
     command = [*([] if own_logs else prefix), sys.executable, *sys.orig_argv[1:]]
     os.execve(command[0], command, env)
 

@@ -38,6 +38,12 @@ FUNCTION(read_past_bytes) {
     Py_RETURN_NONE;
 }
 
+FUNCTION(overflow_tuple) {
+    PyObject *pair = PyTuple_New(2);
+    ((PyTupleObject *)pair)->ob_item[PyTuple_GET_SIZE(pair)] = Py_None; /* overflow_tuple */
+    return pair;
+}
+
 FUNCTION(segv) {
     *(volatile int *)8 = 1; /* segv */
     Py_RETURN_NONE;
@@ -197,6 +203,7 @@ static PyMethodDef methods[] = {
     PLAIN(double_free), PLAIN(quit), UNARY(add), PLAIN(spin), PLAIN(poison), PLAIN(touch), PLAIN(crash_at_exit),
     PLAIN(uninitialised), PLAIN(leak_block), PLAIN(leak_string), PLAIN(leak_list), PLAIN(leak_dict),
     UNARY(leak_argument), PLAIN(leak_once), UNARY(grow_cache), PLAIN(race), PLAIN(count_with_gil),
-    PLAIN(count_without_gil), PLAIN(invert_locks), PLAIN(release_twice), PLAIN(race_with_free), {NULL}};
+    PLAIN(count_without_gil), PLAIN(invert_locks), PLAIN(release_twice), PLAIN(race_with_free),
+    PLAIN(overflow_tuple), {NULL}};
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_fast", NULL, 0, methods};
 PyMODINIT_FUNC PyInit__fast(void) { return PyModuleDef_Init(&module); }

@@ -5,48 +5,53 @@
 
 enum { MEM_DOMAIN = 1, OBJECT_DOMAIN = 2, ONE_DIGIT_INT = 28 };
 
-/* pymalloc is many times quicker than a tool's malloc, and hides errors. It serves only where no test will
- * look: while pytest is imported, and in the controller while it reports. It passes on blocks not its own. */
-static struct allocator {
-    void *context, *(*allocate)(void *, size_t), *(*allocate_zeroed)(void *, size_t, size_t);
-    void *(*resize)(void *, void *, size_t), (*release)(void *, void *);
-} pymalloc;
-static int pooling;
+static __thread __attribute__((tls_model("initial-exec"))) int pooling;
 
-EXPORT void sanitize_pool(int on) { pooling = on && pymalloc.allocate; }
+EXPORT int sanitize_pool(int on) {
+    int before = pooling;
+    pooling = on;
+    return before;
+}
 
 static void *allocate(void *context, size_t size) {
-    if (pooling) return pymalloc.allocate(pymalloc.context, size);
+    void *block = pooling ? pool_allocate(size ?: 1) : NULL;
     /* CPython 3.11 reads the unset digit of a zero, and under Valgrind that taints whatever the number reaches. */
-    return size == ONE_DIGIT_INT ? calloc(1, size) : malloc(size ?: 1);
+    return block ?: size == ONE_DIGIT_INT ? calloc(1, size) : malloc(size ?: 1);
 }
 
 static void *allocate_zeroed(void *context, size_t count, size_t size) {
-    if (pooling) return pymalloc.allocate_zeroed(pymalloc.context, count, size);
-    return count && size ? calloc(count, size) : malloc(1);
+    size_t total;
+    if (__builtin_mul_overflow(count, size, &total)) return NULL;
+    void *block = pooling ? pool_allocate(total ?: 1) : NULL;
+    return block ? memset(block, 0, total) : calloc(1, total ?: 1);
+}
+
+static void release(void *context, void *block) {
+    if (!pool_release(block)) free(block);
 }
 
 static void *resize(void *context, void *block, size_t size) {
     if (!block) return allocate(context, size);
-    return pymalloc.resize ? pymalloc.resize(pymalloc.context, block, size) : realloc(block, size ?: 1);
+    size_t capacity = pool_capacity(block);
+    if (!capacity) return realloc(block, size ?: 1);
+    volatile char *moved = allocate(context, size); /* Not memcpy, which would object to the block's unused end. */
+    if (!moved) return NULL;
+    for (size_t i = 0; i < size && i < capacity; i++) moved[i] = ((char *)block)[i];
+    release(context, block);
+    return (void *)moved;
 }
 
-static void release(void *context, void *block) { free(block); }
 static void *allocate_arena(void *context, size_t size) { return calloc(1, size); }
 
 void start_allocators(void) {
-    void (*PyMem_GetAllocator)(int, void *) = LOOK_UP(PyMem_GetAllocator);
     void (*PyMem_SetAllocator)(int, void *) = LOOK_UP(PyMem_SetAllocator);
     void (*PyObject_SetArenaAllocator)(void *) = LOOK_UP(PyObject_SetArenaAllocator);
     const char *tools = getenv("PYTEST_SANITIZE"), *mode = getenv("PYTEST_SANITIZE_MALLOC");
     if (!PyMem_SetAllocator) return;
-    struct allocator ours = {NULL, allocate, allocate_zeroed, resize, release};
-    if (mode && !strcmp(mode, "pool-first")) {
-        PyMem_GetAllocator(OBJECT_DOMAIN, &pymalloc);
-        ours.context = pymalloc.context, ours.release = pymalloc.release, pooling = 1;
-    }
+    if (mode && !strcmp(mode, "pool-first")) start_pool(), pooling = 1;
     /* Unlike PYTHONMALLOC, this also reaches `python -I`. */
-    for (int domain = MEM_DOMAIN; mode && domain <= OBJECT_DOMAIN; domain++) PyMem_SetAllocator(domain, &ours);
+    for (int domain = MEM_DOMAIN; mode && domain <= OBJECT_DOMAIN; domain++)
+        PyMem_SetAllocator(domain, (void *[]){NULL, allocate, allocate_zeroed, resize, release});
     /* CPython maps the memory that holds its frames, and LSan would not look there. */
     if (tools && strstr(tools, "lsan")) PyObject_SetArenaAllocator((void *[]){NULL, allocate_arena, release});
 }

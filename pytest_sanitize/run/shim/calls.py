@@ -17,11 +17,9 @@ class Shim:
     def rearm_ubsan(self) -> int:
         return int(self._process.sanitize_rearm())
 
-    def pool(self, on: bool) -> None:
-        """Whether new objects come from pymalloc, unseen by the tool."""
-        self._process.sanitize_pool(int(on))
-        if not on:
-            gc.collect()  # Empties the free lists.
+    def pool(self, on: bool) -> bool:
+        """Whether this thread's new objects come from the pool, and not from the tool. Returns whether they did."""
+        return bool(self._process.sanitize_pool(on))
 
     def reports(self) -> int:
         """How many reports the sanitizers have made in this process."""

@@ -33,10 +33,14 @@ size_t read_python_stack(int signal, char *buffer, size_t size);
 size_t append(char *buffer, size_t size, size_t used, const char *text);
 void *map_pages(size_t size);
 void record_block_history(void);
+void *pool_allocate(size_t size);          /* NULL for what it does not serve. */
+size_t pool_capacity(const void *block);   /* 0 for a block that is not the pool's. */
+int pool_release(void *block);             /* Likewise. */
 
 void start_crash(void);
 void start_threads(void);
 void start_hang(void);
 void start_reports(void);
 void start_allocators(void);
+void start_pool(void);
 void start_libraries(void);
