@@ -40,6 +40,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    if sys.platform == "linux":
+        from pytest_sanitize.instrument.interpreter import skip_leak_check_at_exit
+
+        skip_leak_check_at_exit()
     named = options.sanitize is not None
     tools = [tool for name in options.sanitize.split(",") for tool in parse_tools(name)] if named else list(Tool)
     working = []

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pytest_sanitize.errors import SanitizeError
 from pytest_sanitize.instrument.binaries import remembered_info
+from pytest_sanitize.instrument.elf import runtime_of
 from pytest_sanitize.model import Tool
 
 # Tools that each take over memory, and the runtime that can serve them.
@@ -27,6 +28,7 @@ class Interpreter:
     runtimes: tuple[Tool, ...] = ()
     family: str | None = None
     compiler_major: str | None = None
+    libraries: tuple[Path, ...] = ()  # Those of its runtimes that are shared, in the order that it was linked with.
 
 
 def interpreter_key() -> tuple[str, ...]:
@@ -48,4 +50,18 @@ def inspect_interpreter(tools: Sequence[Tool]) -> Interpreter:
                 f"{sys.executable} is built with {hosted[0]}, which cannot share a process with the runtime of {tool}",
                 f"pass --sanitize={usable}, or use a plain Python",
             )
-    return Interpreter(info.runtimes, info.family, info.compiler_major)
+    mapped = [Path(os.fsdecode(line.split(None, 5)[-1])) for line in Path("/proc/self/maps").read_bytes().splitlines()]
+    files = {runtime_of(path.name): path for path in mapped}
+    libraries = tuple(files[runtime] for runtime in map(runtime_of, info.needed) if runtime and runtime in files)
+    return Interpreter(info.runtimes, info.family, info.compiler_major, libraries)
+
+
+def skip_leak_check_at_exit() -> None:
+    """For a process that runs no test. An interpreter's own check would put its noise in place of our exit status."""
+    if not {Tool.ASAN, Tool.LSAN}.isdisjoint(inspect_interpreter(()).runtimes):
+        import ctypes
+
+        # The last handler to be registered runs first, after Python has shut down, and is given the status.
+        process = ctypes.CDLL(None)
+        if hasattr(process, "on_exit"):
+            process.on_exit(process["_exit"], None)

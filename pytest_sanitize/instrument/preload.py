@@ -47,7 +47,8 @@ def choose_runtimes(
         _needed_runtime(tool, loaded, matching) or runtime_path(matching or find_toolchain([tool], family), tool)
         for tool in preloaded_tools(family, tools, interpreter.runtimes)
     ]
-    return toolchain, (*paths, *cxx_library(toolchain, [*tools, *interpreter.runtimes]))
+    # What is preloaded comes before the interpreter's runtime, and would take over its log and its `operator new`.
+    return toolchain, (*interpreter.libraries, *paths, *cxx_library(toolchain, [*tools, *interpreter.runtimes]))
 
 
 def _one_family(loaded: dict[ProjectBinary, ElfInfo], interpreter: Interpreter) -> str | None:

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from pytest_sanitize.errors import SanitizeError
+from pytest_sanitize.instrument.interpreter import skip_leak_check_at_exit
 from pytest_sanitize.instrument.prepare import prepare
 from pytest_sanitize.instrument.products import BuildRequest, Instrumented
 from pytest_sanitize.model import Run, Tool
@@ -27,6 +28,7 @@ from pytest_sanitize.tools.environment import for_python
 
 def check(settings: Settings, directory: Path) -> None:
     """All that can be refused before a build."""
+    skip_leak_check_at_exit()
     if settings.reports:
         from pytest_sanitize.report.files import check_paths
 
@@ -71,12 +73,7 @@ def make_plan(config: pytest.Config, settings: Settings, directory: Path, progre
         outputs=(*settings.reports, *filter(None, [settings.history, settings.baseline])),
     )
     instrumented = prepare(request, progress)
-    toolchain = instrumented.toolchain
-    if toolchain is None:
-        from pytest_sanitize.instrument.toolchain import installed_toolchain
-
-        toolchain = installed_toolchain()
-    shim = build_shim(toolchain)
+    shim = build_shim(instrumented.toolchain)
     notes = list(instrumented.notes)
     if shim is None:
         notes.append("warning: with no C compiler there are no leak checks, and crashes and timeouts have no stacks")
