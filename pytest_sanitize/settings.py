@@ -133,6 +133,12 @@ def _absolute(text: str, base: Path) -> Path:
     return Path(os.path.normpath(base / os.path.expanduser(text)))
 
 
+def _source(text: str, base: Path) -> str:
+    """A bare name stays as it is: a folder of that name may be no project, and then it is a requirement."""
+    path = _absolute(text, base)
+    return str(path) if not re.fullmatch(r"\w[\w-]*", text) and os.path.exists(path) else text
+
+
 def _choice(text: str, choices: list[str], option: str) -> str:
     word = text.strip().lower()
     if word not in choices:
@@ -180,12 +186,18 @@ class _Values:
         key = f"sanitize_{name}".rstrip("_")
         value, base = getattr(self.given, key), self.config.invocation_params.dir
         if value is None:
-            try:
-                value = self.config.getini(key) or []
-            except TypeError as error:
-                raise SanitizeError(str(error), "write the value as a string, or a list of strings") from None
+            value = self._from_ini(key) or []
             base = self.config.inipath.parent if self.config.inipath else base
         return [(str(text).strip(), base) for text in (value if isinstance(value, list) else [value])]
+
+    def _from_ini(self, key: str) -> object:
+        try:
+            return self.config.getini(key)
+        except (TypeError, ValueError) as error:
+            raise SanitizeError(f"cannot read {key}: {error}", f"mend it in {self.config.inipath}") from None
+
+    def flag(self, name: str) -> bool:
+        return bool(getattr(self.given, f"sanitize_{name}") or self._from_ini(f"sanitize_{name}"))
 
     def all(self, name: str) -> tuple[str, ...]:
         return tuple(text for text, _ in self.located(name))
@@ -219,12 +231,9 @@ def read_settings(config: pytest.Config) -> Settings:
     isolation = Isolation(values.choice("isolation", *Isolation))
     debugging = wrap or any(getattr(values.given, name, False) for name in ("usepdb", "trace"))
     return Settings(
-        tools=parse_tools(values.one("") or ""),
+        tools=parse_tools(",".join(values.all(""))),
         build=BuildMode(values.choice("build", *BuildMode)),
-        sources=tuple(
-            str(_absolute(text, base)) if os.path.exists(_absolute(text, base)) else text
-            for text, base in values.located("source")
-        ),
+        sources=tuple(_source(text, base) for text, base in values.located("source")),
         import_wheel=values.choice("import", "native", "wheel") == "wheel",
         cflags=values.words("cflags"),
         config_settings=values.all("config_setting"),
@@ -241,7 +250,7 @@ def read_settings(config: pytest.Config) -> Settings:
         ignore=tuple(kind for text in values.all("ignore") for kind in text.lower().replace(",", " ").split()),
         suppressions=tuple(parse_suppression(text, base) for text, base in values.located("suppressions")),
         valgrind_options=values.words("valgrind_option"),
-        show_left_out=values.given.sanitize_show_left_out or config.getini("sanitize_show_left_out"),
+        show_left_out=values.flag("show_left_out"),
         reruns=None if reruns is None else _reruns(reruns),
         repeat=None if repeat is None else parse_repeat(repeat),
         flaky_passes=values.choice("flaky", "fail", "pass") == "pass",

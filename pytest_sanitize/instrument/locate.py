@@ -26,6 +26,8 @@ def locate_source(source: str, request: BuildRequest) -> Product:
     if path and path.is_dir():
         return locate(path, request)
     distribution = None if path else _distribution(source)
+    if distribution is None and (request.invocation_dir / source).is_dir():
+        return locate((request.invocation_dir / source).resolve(), request)
     if distribution is None:
         raise SanitizeError(
             f"{source} is neither a directory nor installed, and --sanitize-build=never builds nothing",

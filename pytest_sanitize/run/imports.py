@@ -39,20 +39,30 @@ class InstrumentedFinder:
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         if name in self._modules:
-            return self._native(name, path)
-        if name not in self._packages:
+            return self._native(name, self._modules[name])
+        *parents, _ = parts = name.split(".")
+        if parts[0] not in self._packages:
             return None
-        site, whole, libraries = self._packages[name]
-        built = PathFinder.find_spec(name, [site])
+        site, whole, libraries = self._packages[parts[0]]
+        if any(os.path.exists(os.path.join(site, *parts[:count], "__init__.py")) for count in range(1, len(parts))):
+            return self._unbuilt(name, path) if os.path.isdir(os.path.join(site, *parents)) else None
+        built = PathFinder.find_spec(name, [os.path.join(site, *parents)])
         if built is None or built.origin is None:
-            return None  # A namespace package, whose parts WheelFinder serves.
-        return built if whole or not self._usual_will_do(name, libraries) else None
+            return None  # A namespace, which other distributions share. Each package in it comes here again.
+        own = [library for library in libraries if library.startswith("/".join([*parts, ""]))]
+        return built if whole or not self._usual_will_do(name, path, own) else None
 
     def find_distributions(self, context: DistributionFinder.Context | None = None) -> Iterable[Distribution]:
         return _distributions((site for site, whole, _ in self._packages.values() if whole), context)
 
-    def _native(self, name: str, path: Sequence[str] | None) -> ModuleSpec:
-        file, note_loaded = self._modules[name], self._note_loaded
+    def _unbuilt(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        """An extension module in the project's package that the build did not make. `proof` must hear of it."""
+        usual = PathFinder.find_spec(name, path)
+        loader = usual and usual.loader
+        return self._native(name, loader.path) if isinstance(loader, ExtensionFileLoader) else None
+
+    def _native(self, name: str, file: str) -> ModuleSpec:
+        note_loaded = self._note_loaded
 
         class NotingLoader(ExtensionFileLoader):
             def exec_module(self, module: object) -> None:
@@ -66,14 +76,14 @@ class InstrumentedFinder:
             spec.submodule_search_locations = [os.path.dirname(file)]
         return spec
 
-    def _usual_will_do(self, name: str, libraries: list[str]) -> bool:
+    def _usual_will_do(self, name: str, path: Sequence[str] | None, libraries: list[str]) -> bool:
         others = (each for each in sys.meta_path if not isinstance(each, InstrumentedFinder | WheelFinder))
-        usual = next(filter(None, (each.find_spec(name, None) for each in others if hasattr(each, "find_spec"))), None)
+        usual = next(filter(None, (each.find_spec(name, path) for each in others if hasattr(each, "find_spec"))), None)
         if usual is None or usual.origin is None:
             return False
         # A package that opens a library beside itself first looks whether the file is there.
-        site = os.path.dirname(os.path.dirname(usual.origin))
-        return all(os.path.exists(os.path.join(site, library)) for library in libraries)
+        folder = os.path.dirname(usual.origin)
+        return all(os.path.exists(os.path.join(folder, library[len(name) + 1 :])) for library in libraries)
 
 
 class WheelFinder:

@@ -3,8 +3,10 @@
 import shutil
 import subprocess
 import sysconfig
+from pathlib import Path
 
 import pytest
+import support
 from support.projects import Checkout
 from support.suites import PROJECT, Suite, line_of
 
@@ -13,12 +15,17 @@ CRASH = "def test_crash(): bugs.overflow()"
 CAUGHT = [("heap-buffer-overflow", line_of("overflow"))]
 
 
+def compile_module(path, *flags):
+    source, include = Path(support.__path__[0], "bugs.c"), f"-I{sysconfig.get_path('include')}"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    subprocess.run(["cc", "-shared", "-fPIC", "-w", "-g", include, *flags, source, "-o", path], check=True)
+
+
 @pytest.fixture
 def checkout(suite):
     """A suite inside the project, beside a plain build made in place."""
     Checkout.of(suite.root.parent, PROJECT, suite.root.name)
-    include = f"-I{sysconfig.get_path('include')}"
-    subprocess.run(["cc", "-shared", "-fPIC", "-w", include, "src/fast.c", "-o", STALE], cwd=suite.root, check=True)
+    compile_module(suite.root / STALE)
     return Suite(suite.root, None, suite.env)
 
 
@@ -36,6 +43,21 @@ def test_a_plain_copy_loaded_by_path_is_no_pass_however_narrow_the_run(checkout)
     assert "is not instrumented" in result.output
 
 
+def test_an_older_instrumented_copy_is_no_proof(checkout):
+    compile_module(checkout.root / STALE, "-fsanitize=address")
+    checkout.write(f"import ctypes\ndef test_one(): ctypes.CDLL(os.path.abspath({STALE!r}))")
+    result = checkout.run("asan")
+    assert (result.status, result.totals) == (4, "1 passed"), result
+    assert "is not the build of the current sources" in result.output
+
+
+def test_a_module_of_the_package_that_the_build_left_out_is_no_pass(checkout):
+    compile_module(checkout.root / STALE.replace("_fast", "_extra"), "-DPyInit__fast=PyInit__extra")
+    result = checkout.write("def test_one(): import pkg._extra").run("asan")
+    assert (result.status, result.totals) == (4, "1 passed"), result
+    assert "the build did not make it" in result.output
+
+
 def test_a_suite_that_loads_nothing_is_no_pass_unless_the_user_narrowed_it(suite):
     suite.write("def test_one(): pass", "tests/test_it.py", prelude="")
     result = suite.run("asan", "tests")
@@ -43,6 +65,7 @@ def test_a_suite_that_loads_nothing_is_no_pass_unless_the_user_narrowed_it(suite
     result = suite.run("asan", "tests/test_it.py")
     assert result.status == 0
     assert "warning: no test loaded" in result.output
+    assert suite.run("asan", "tests", "tests/test_it.py").status == 4
     suite.write("[pytest]\naddopts = -m 'not slow' tests/test_it.py", "pytest.ini")
     assert suite.run("asan", "-Wmodule").status == 4
 
@@ -73,3 +96,35 @@ def test_a_library_that_ctypes_opens_is_the_instrumented_one(checkout):
     test = "import ctypes, pkg\ndef test_one(): ctypes.CDLL(pkg.__path__[0] + '/libplain.so').look_up(2)"
     result = checkout.write(test, prelude="").run("asan")
     assert result.places() == [("global-buffer-overflow", 2)], result
+
+
+def test_a_dependency_in_a_namespace_comes_whole_from_its_sdist(suite, tmp_path):
+    back_end = PROJECT["backend.py"].replace("wheel.write(name)", "wheel.write(name, 'space/' + name)")
+    Checkout.of(tmp_path, {**PROJECT, "backend.py": back_end, "pkg/__init__.py": "VERSION = 1"}, "pkg-1.0")
+    sdist = shutil.make_archive(tmp_path / "pkg-1.0", "gztar", tmp_path, "pkg-1.0")
+    installed = Checkout.of(tmp_path, {"space/pkg/__init__.py": "VERSION = 2", "space/other.py": ""}, "installed")
+    test = "import space.other, space.pkg._fast\ndef test_one(): assert space.pkg.VERSION == 1"
+    result = Suite(suite.root, sdist, suite.env).write(test, prelude="").run("asan", PYTHONPATH=str(installed.root))
+    assert (result.status, result.totals) == (0, "1 passed"), result
+
+
+def test_a_name_is_a_requirement_although_a_folder_has_it(suite, tmp_path):
+    application = Suite(suite.root, "wanted", suite.env).write("", "wanted/data.txt")
+    result = application.run("asan", PIP_NO_INDEX="1", PIP_FIND_LINKS=str(tmp_path))
+    assert result.status == 4
+    assert "downloading the sources of wanted failed" in result.output
+
+
+def test_none_isolates_a_crash_with_no_compiler(suite, tmp_path):
+    tests = "import ctypes\ndef test_crash(): ctypes.string_at(1)\ndef test_after(): pass"
+    result = Suite(suite.root, None, suite.env).write(tests, prelude="").run("none", PATH=str(tmp_path), CC="", CXX="")
+    assert (result.outcomes, result.places()) == ({"test_crash": "failed", "test_after": "passed"}, [("segv", None)])
+    assert "with no C compiler" in result.output
+
+
+def test_valgrind_checks_an_installed_wheel_with_no_project(suite, tmp_path):
+    site = Checkout.of(tmp_path, {"pkg/__init__.py": ""}, "site-packages")
+    compile_module(site.root / STALE)
+    application = Suite(suite.root, None, suite.env).write(CRASH + "\ndef test_clean(): pass")
+    result = application.run("valgrind", "--sanitize-leaks=off", PYTHONPATH=str(site.root))
+    assert (result.not_passed, [kind for kind, _ in result.places()]) == ({"test_crash": "failed"}, ["invalid-write"])
