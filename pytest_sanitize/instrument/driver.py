@@ -32,16 +32,10 @@ _DROPPED_LINKER |= {"--no-allow-shlib-undefined", "--fatal-warnings", "--icf=all
 _WHOLE_SANITIZERS = {"all", "address", "undefined", "thread", "memory", "leak"}
 _PROBE_PLACES = ("/CMakeScratch/", "/CMakeTmp/", "/CompilerIdC/", "/CompilerIdCXX/", "/meson-private/", "/conftest.")
 # These read or write files that the compiler's list of dependencies leaves out.
-_UNCACHEABLE: tuple[str, ...] = (
-    "-Winvalid-pch",
-    "-include-pch",
-    "-fmodule",
-    "--coverage",
-    "-fprofile",
-    "-ftest-coverage",
-    "-save-",
+_UNCACHEABLE = (
+    *("-Winvalid-pch", "-include-pch", "-fmodule", "--coverage", "-fprofile", "-ftest-coverage", "-save-", "-Wp,-M"),
+    *("-fplugin", "-fsanitize-ignorelist", "-fsanitize-blacklist", "-specs", "@"),
 )
-_UNCACHEABLE += ("-Wp,-M", "-fplugin", "-fsanitize-ignorelist", "-fsanitize-blacklist", "-specs", "@")
 
 
 class Settings:
@@ -70,9 +64,12 @@ class Call:
         self.arguments = arguments
         self.inputs: list[str] = []
         self.values: dict[str, str] = {}
+        self.linked: dict[str, list[str]] = {"-L": [], "-l": []}
         words = iter(arguments)
         for word in words:
-            if word in _WITH_VALUE:
+            if word[:2] in self.linked:
+                self.linked[word[:2]].append(word[2:] or next(words, ""))
+            elif word in _WITH_VALUE:
                 self.values[word] = next(words, "")
             elif word.startswith(("-o", "-MF")):
                 option = "-o" if word.startswith("-o") else "-MF"
@@ -84,6 +81,13 @@ class Call:
         stops = {"-c", "-S", "-E", "-M", "-MM", "-fsyntax-only", "-r"}.intersection(arguments)
         self.links = not stops and not self.values.get("-x", "").endswith("-header")
         self.makes_object = stops == {"-c"}
+
+    def libraries(self) -> list[str]:
+        """The files that `-l` may stand for, outside the system's own directories."""
+        folders = [*self.linked["-L"], *filter(None, os.environ.get("LIBRARY_PATH", "").split(":"))]
+        names = [name[1:] for name in self.linked["-l"] if name.startswith(":")]
+        names += [f"lib{name}{suffix}" for name in self.linked["-l"] for suffix in (".so", ".a")]
+        return list(filter(os.path.isfile, (os.path.join(folder, name) for folder in folders for name in names)))
 
 
 def _expanded(arguments: list[str]) -> list[str]:
@@ -136,6 +140,8 @@ def rewrite(call: Call, settings: Settings) -> list[str]:
         elif word.startswith("-fno-sanitize="):
             if checks := [name for name in word.partition("=")[2].split(",") if name not in _WHOLE_SANITIZERS]:
                 exemptions.append("-fno-sanitize=" + ",".join(checks))
+        elif word == "-MMD":  # It leaves out the headers of `-isystem` folders, which may be the project's.
+            kept.append("-MD")
         elif word.startswith("-Werror"):
             if trial or "implicit-function" in word:
                 kept.append(word)
@@ -198,7 +204,7 @@ def _compile(command: list[str], call: Call, settings: Settings) -> tuple[int, b
     """Make one object, or restore it if nothing that it was made from has changed. Also says which files those are."""
     included = [os.environ.get(name) for name in ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")]
     slot = os.path.join(settings.directory, "objects", _hash(ascii((command, os.getcwd(), included)).encode()))
-    own_rule = "-MD" in command or "-MMD" in command
+    own_rule = "-MD" in command
     rule_file = (
         call.values.get("-MF", os.path.splitext(call.output)[0] + ".d") if own_rule else f"{slot}.{os.getpid()}d"
     )
@@ -241,7 +247,7 @@ def main(directory: str, language: str, arguments: list[str]) -> int:
     if not compiler:
         message = b"c++: error: no C++ compiler matches the C compiler; install it, or set CXX\n"
         sys.stderr.buffer.write(message)
-        return _enter(settings, call, 127, message, [])
+        return _enter(settings, call, [], 127, message, [])
     places = [os.path.abspath(name) for name in (*call.inputs, call.output) if name]
     # A runtime defines the functions that it intercepts, so an instrumented probe would find some that libc lacks.
     if not call.inputs or any(mark in place for place in places for mark in _PROBE_PLACES):
@@ -253,16 +259,17 @@ def main(directory: str, language: str, arguments: list[str]) -> int:
         status, text, read = _compile(command, call, settings)
     else:
         status, text = _run(command)
-        read = [os.path.abspath(name) for name in call.inputs]
+        read = [os.path.abspath(name) for name in (*call.inputs, *call.libraries())]
         if call.links and call.sources and status == 0:
             read += _headers(command, call)
-    return _enter(settings, call, status, text, read)
+    return _enter(settings, call, command, status, text, read)
 
 
-def _enter(settings: Settings, call: Call, status: int, text: bytes, read: list[str]) -> int:
+def _enter(settings: Settings, call: Call, command: list[str], status: int, text: bytes, read: list[str]) -> int:
     """Add the call to the journal, in one write, since compilers run side by side."""
     sources = [os.path.abspath(name) for name in call.sources]
-    entry = (status, sources, os.path.abspath(call.output), "-shared" in call.arguments, text if status else b"", read)
+    output, shared = os.path.abspath(call.output), "-shared" in call.arguments
+    entry = (status, sources, output, shared, text if status else b"", read, command if status else [], os.getcwd())
     with open(os.path.join(settings.directory, "journal"), "ab", buffering=0) as journal:
         journal.write(marshal.dumps(entry))
     return status
@@ -272,6 +279,6 @@ def _headers(command: list[str], call: Call) -> list[str]:
     """What a command that compiled and linked in one go included."""
     import subprocess
 
-    listing = [word for word in command if word not in ("-o", call.output, f"-o{call.output}", "-MD", "-MMD")]
+    listing = [word for word in command if word not in ("-o", call.output, f"-o{call.output}", "-MD")]
     rules = subprocess.run([*listing, "-M"], stdin=subprocess.DEVNULL, capture_output=True).stdout
     return [path for rule in rules.replace(b"\\\n", b" ").splitlines() for path in _prerequisites(rule)]

@@ -12,10 +12,19 @@ from pathlib import Path
 
 from pytest_sanitize.instrument import cache
 from pytest_sanitize.instrument.process import clean_environment
-from pytest_sanitize.instrument.sources import COMPILER_OUTPUT, SETUPTOOLS_OUTPUT, Listing, content_hash, is_large
+from pytest_sanitize.instrument.scripts import folders_for_make
+from pytest_sanitize.instrument.sources import (
+    COMPILER_OUTPUT,
+    SETUPTOOLS_OUTPUT,
+    Listing,
+    content_hash,
+    is_large,
+    list_sources,
+)
 from pytest_sanitize.textfile import read_text
 
 _VENDORED = {"vendor", "vendored", "third_party", "third-party", "3rdparty", "external", "extern", "deps", "prebuilt"}
+_OBJECTS = (".o", ".lo", ".gch")
 _YEAR_1981 = 347_155_200 * 10**9  # A wheel cannot hold a much older file.
 
 
@@ -31,13 +40,15 @@ class Mirror:
         self._directory = directory
         self.top = directory / (self.real_top.name or "project")
         self.path = self.top / root.relative_to(self.real_top)
+        self.for_make = folders_for_make(root, self.ancestors)
+        self.borrowed: dict[str, Path] = {}  # Copies of the files in those folders, and their originals.
 
     def create(self, listing: Listing, prebuilt: Iterable[str]) -> dict[str, str]:
         """Copy everything afresh, and return the state of each file as it was copied."""
         cache.remove(self._directory)
         self.path.mkdir(parents=True)
-        for ancestor in self.ancestors:
-            self._link_neighbours(ancestor)
+        for outside in self.for_make:
+            self._copy_neighbours(outside)
         self._make_folders(listing)
         for folder in listing.repositories:
             _borrow_history(self.root / folder, self.path / folder)
@@ -60,11 +71,37 @@ class Mirror:
         return states
 
     def _make_folders(self, listing: Listing) -> None:
+        for ancestor in self.ancestors:
+            self._link_neighbours(ancestor)
         for folder in listing.folders:
             (self.path / folder).mkdir(exist_ok=True)
         for name, target in listing.links.items():
             if (self.path / name).parent.is_dir() and not os.path.lexists(self.path / name):
                 (self.path / name).symlink_to(target)
+
+    def _copy_neighbours(self, folder: Path) -> None:
+        """Through a link, make would reuse the user's plain objects, and write its own into the user's tree."""
+        listing, copy = list_sources(folder), self.top / folder.relative_to(self.real_top)
+        libraries = [name for name in listing.compiled if not name.endswith(_OBJECTS)]
+        for name in listing.folders:
+            if not (folder / name).is_relative_to(self.root):
+                (copy / name).mkdir(parents=True, exist_ok=True)
+        for name in (*listing.files, *libraries):
+            source, target = folder / name, copy / name
+            if source.is_relative_to(self.root):
+                continue
+            with suppress(FileNotFoundError, PermissionError):
+                if name in libraries or not is_large(name, source.stat().st_size):
+                    shutil.copy2(source, target)
+                    target.chmod(target.stat().st_mode | 0o200)
+                    self.borrowed[str(target)] = source
+                else:
+                    target.symlink_to(source)
+                if name in libraries:  # So that make builds it again, if it can.
+                    os.utime(target, ns=(_YEAR_1981, _YEAR_1981))
+        for name, destination in listing.links.items():
+            if not (folder / name).is_relative_to(self.root) and (copy / name).parent.is_dir():
+                (copy / name).symlink_to(destination)
 
     def _link_neighbours(self, ancestor: Path) -> None:
         copy = self.top / ancestor.relative_to(self.real_top)
@@ -72,7 +109,7 @@ class Mirror:
             for name in os.listdir(ancestor):
                 if name == ".git":
                     _borrow_history(ancestor, copy)
-                elif not (copy / name).exists():
+                elif not os.path.lexists(copy / name) and not any(map(ancestor.is_relative_to, self.for_make)):
                     (copy / name).symlink_to(ancestor / name)
 
     def _copy(self, name: str, modified: int | None) -> str | None:
@@ -138,7 +175,7 @@ def vendored_binaries(listing: Listing, released: bool) -> list[str]:
             ["git", "ls-files", "-z"], cwd=listing.root, env=clean_environment(), capture_output=True
         )
         tracked = set(os.fsdecode(listed.stdout).split("\0"))
-    linked = [name for name in listing.compiled if not name.endswith((".o", ".lo", ".gch"))]
+    linked = [name for name in listing.compiled if not name.endswith(_OBJECTS)]
     # A library beside a Makefile was made by it.
     return [
         name

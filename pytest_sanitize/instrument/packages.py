@@ -15,7 +15,7 @@ from pytest_sanitize.instrument.flags import compile_flags, link_flags
 from pytest_sanitize.instrument.interpreter import interpreter_key
 from pytest_sanitize.instrument.process import Progress
 from pytest_sanitize.instrument.products import BuildMode, BuildRequest, Product, Toolchain
-from pytest_sanitize.instrument.records import Record, is_whole, load_record, names_state
+from pytest_sanitize.instrument.records import Record, is_whole, load_record
 from pytest_sanitize.instrument.site_copy import current_entry
 from pytest_sanitize.instrument.sources import Hashes, Listing, TestFiles
 from pytest_sanitize.instrument.toolchain import compiler_key
@@ -35,6 +35,10 @@ class Job:
     toolchain: Toolchain
     recipe: str  # A digest of how it is built, which is the same on another machine with the same compiler.
     workspace: Path
+
+    @property
+    def tests(self) -> TestFiles:
+        return TestFiles(self.request.test_files)
 
 
 def build_package(
@@ -78,9 +82,9 @@ def build_package(
         site=entry / "site",
         dependency=project.dependency,
         state=state,
-        notes=tuple(
-            f"{job.name} is built with -O2, which can hide defects, because {function} is `inline` without `static`"
-            for function in record.inlined[:1]
+        notes=(
+            *(f"warning: {job.name} is built {concession}" for concession in record.concessions),
+            *(f"warning: {job.name} links {name}, which is not instrumented" for name in record.plain[:3]),
         ),
     )
 
@@ -99,11 +103,10 @@ def _builds(job: Job) -> list[str]:
 def _cached(job: Job, hashes: Hashes) -> tuple[Path, Record] | None:
     if job.request.mode is BuildMode.ALWAYS:
         return None
-    names = names_state(job.listing, TestFiles(job.request.test_files))
     for key in _builds(job):
         record = load_record(cache.entry_path(key))
-        if record and record.matches(names, hashes) and is_whole(entry := cache.use_entry(key), record.sizes):
-            return entry, record
+        if record and record.matches(job.listing, job.tests, hashes) and is_whole(cache.use_entry(key), record.sizes):
+            return cache.entry_path(key), record
     return None
 
 

@@ -15,6 +15,7 @@ from pytest_sanitize.instrument.discovery import back_end
 from pytest_sanitize.instrument.environments import BuildEnvironment, isolated_environment
 from pytest_sanitize.instrument.process import Progress, run_logged
 from pytest_sanitize.instrument.products import BuildRequest
+from pytest_sanitize.instrument.scripts import undeclared_requirements
 
 _BUILD_FOLDER = "_sanitize"
 
@@ -76,7 +77,8 @@ def build_wheel(
             builder = build.ProjectBuilder(source, runner=run)
             settings = _settings(source, request.config_settings)
             if request.isolated:
-                environment = isolated_environment(builder.build_system_requires, environment, log, progress)
+                requirements = {*builder.build_system_requires, *undeclared_requirements(source)}
+                environment = isolated_environment(requirements, environment, log, progress)
                 if asked_for is None:
                     asked_for = sorted(builder.get_requires_for_build("wheel", settings))
                 environment = isolated_environment(asked_for, environment, log, progress)

@@ -36,11 +36,12 @@ class Record:
     generated: list[str]
     asked_for: list[str]
     mirror: str
-    inlined: list[str]  # Functions that exist only when inlined, for which the build had to be optimised.
+    concessions: list[str]  # Each completes "built ...".
+    plain: list[str]  # Objects and libraries that were linked in with no sanitizer.
 
-    def matches(self, names: str, hashes: Hashes) -> bool:
+    def matches(self, listing: Listing, tests: TestFiles, hashes: Hashes) -> bool:
         return (
-            self.names == names
+            self.names == names_state(listing, tests, self.inputs)
             and self.variables == variables_state(self.watched)
             and all(hashes.of(name) == state for name, state in self.inputs.items())
             and all(cache.signature(path) == signature for path, signature in self.outside.items())
@@ -68,8 +69,16 @@ def is_whole(entry: Path, sizes: dict[str, int]) -> bool:
         return False
 
 
-def names_state(listing: Listing, tests: TestFiles) -> str:
-    return cache.digest([name for name in listing.files if is_source(name) and name not in tests], listing.links)
+def names_state(listing: Listing, tests: TestFiles, inputs: Iterable[str]) -> str:
+    """Sources, and other files of a sort that the build read in the same folder. Tests write into the top one."""
+    sorts = {_sort(name) for name in inputs if "/" in name}
+    names = [name for name in listing.files if (is_source(name) or _sort(name) in sorts) and name not in tests]
+    return cache.digest(names, listing.links)
+
+
+def _sort(name: str) -> tuple[str, str]:
+    folder, _, base = name.rpartition("/")
+    return folder, base.rpartition(".")[2]
 
 
 def watched_variables(root: Path, inputs: Iterable[str]) -> list[str]:

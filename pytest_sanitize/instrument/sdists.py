@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ from pytest_sanitize.instrument.discovery import Project, is_native_project, is_
 from pytest_sanitize.instrument.process import Progress, run_logged
 from pytest_sanitize.instrument.products import BuildMode, BuildRequest
 from pytest_sanitize.instrument.records import file_sizes, is_whole
+from pytest_sanitize.instrument.sources import file_hash
 
 UNPACKED_LIMIT = 4 << 30
 _ARCHIVES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar", ".zip")
@@ -106,14 +106,6 @@ def _fetch(requirement: str, entry: Path, request: BuildRequest, progress: Progr
     )
 
 
-def _file_hash(path: Path) -> str:
-    hashed = hashlib.sha256()
-    with path.open("rb") as stream:
-        while block := stream.read(1 << 20):
-            hashed.update(block)
-    return hashed.hexdigest()[:20]
-
-
 def _unpack(archive: Path) -> Project:
     if not archive.name.lower().endswith(_ARCHIVES):
         if archive.suffix == ".whl":
@@ -122,7 +114,7 @@ def _unpack(archive: Path) -> Project:
                 "name its sdist; or install it and pass --sanitize=valgrind --sanitize-build=never with its name",
             )
         raise SanitizeError(f"{archive} is no sdist", _FORMS)
-    content = cache.remembered(("archive", archive, cache.signature(archive)), lambda: _file_hash(archive))
+    content = cache.remembered(("archive", archive, cache.signature(archive)), lambda: file_hash(archive))
     with cache.locked_entry(f"sdist-{content}") as entry:
         files, sizes = entry / "files", cache.load(entry / "ready")
         if not sizes or not is_whole(files, sizes):

@@ -131,6 +131,16 @@ def content_hash(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:24]
 
 
+def file_hash(path: str | Path) -> str:
+    """`content_hash` of a file of any size, or nothing if it cannot be read."""
+    hashed = hashlib.sha256()
+    with suppress(OSError), open(path, "rb") as stream:
+        while block := stream.read(1 << 20):
+            hashed.update(block)
+        return hashed.hexdigest()[:24]
+    return ""
+
+
 def is_large(name: str, size: int) -> bool:
     return size > LARGE_BYTES and not is_source(name)
 
@@ -154,10 +164,7 @@ class Hashes:
         known = self._known.get(name)
         if known and known[0] == signature:
             return known[1]
-        try:
-            with open(path, "rb") as stream:
-                state = content_hash(stream.read())
-        except OSError:
+        if not (state := file_hash(path)):
             return None
         # A second edit within one tick of the file system's clock would leave the signature as it is.
         if time.time_ns() - changed > 2e9:

@@ -3,211 +3,186 @@
 from __future__ import annotations
 
 import os
-import re
 import shutil
 import time
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from pytest_sanitize.errors import SanitizeError
-from pytest_sanitize.instrument import binaries, cache, pep517, records
+from pytest_sanitize.instrument import binaries, cache, concessions, pep517, records
 from pytest_sanitize.instrument.flags import compiled_tools
-from pytest_sanitize.instrument.journal import CompilerCall, hidden_failure, read_journal, undefined_inline_functions
+from pytest_sanitize.instrument.inputs import Inputs
+from pytest_sanitize.instrument.journal import CompilerCall, product_failure, read_journal
 from pytest_sanitize.instrument.mirror import Mirror, vendored_binaries
 from pytest_sanitize.instrument.packages import Job
 from pytest_sanitize.instrument.process import Progress, error_excerpt
 from pytest_sanitize.instrument.products import BinaryKind, BuildMode
 from pytest_sanitize.instrument.records import Record
 from pytest_sanitize.instrument.site_copy import shipped_files, unshipped_files
-from pytest_sanitize.instrument.sources import HEADERS, UNITS, Hashes, TestFiles, content_hash, is_source
+from pytest_sanitize.instrument.sources import HEADERS, UNITS, Hashes, file_hash
 from pytest_sanitize.instrument.wrapper import build_environment
-
-_RUN_OUTPUT = (".log", ".xml", ".html", ".sarif", ".sqlite", ".db", ".out", ".tmp", ".lcov")
 
 
 def build(job: Job, hashes: Hashes, progress: Progress) -> tuple[Path, Record]:
     """The new cache entry and its record. The caller holds the workspace's lock."""
     progress(f"building {job.name} for {','.join(job.request.tools)} with {job.toolchain.label}")
     mirror = Mirror(job.project.root, job.workspace / "tree", alone=job.project.dependency)
-    started = time.time_ns()
-    previous, states = _synchronize(job, mirror, hashes)
-    with cache.locked_entry("product-" + cache.digest(job.workspace, started, os.getpid())) as entry:
+    with cache.locked_entry("product-" + cache.digest(job.workspace, time.time_ns(), os.getpid())) as entry:
         try:
-            inlined = previous.inlined if previous else []
-            wheel, calls = _compile(job, mirror, previous, bool(inlined), entry, progress)
-            if not inlined and (
-                inlined := undefined_inline_functions(calls, mirror.top, [*binaries.candidates(entry)])
-            ):
-                progress(f"building {job.name} again with -O2: {inlined[0]} is `inline` without `static`")
-                previous, states = _synchronize(job, mirror, hashes)
-                wheel, calls = _compile(job, mirror, previous, True, entry, progress)
-            record = _record(job, mirror, entry, states, previous, calls, wheel, started, inlined)
-            record.save(entry)
+            return entry, _Build(job, mirror, entry, hashes, progress).run()
         except BaseException as error:
             cache.remove(entry)
             if isinstance(error, SanitizeError):
                 raise SanitizeError(error.cause.replace(str(mirror.top), str(mirror.real_top)), error.remedy) from None
             raise
-    cache.store(job.workspace / "mirror.json", {"entry": entry.name, "states": states})
-    for folder in ("wheel", "tmp"):
-        cache.remove(job.workspace / folder)
-    if previous is None:
-        for kept in (job.workspace / "wrappers" / "objects").iterdir():
-            if kept.stat().st_mtime_ns < started:
-                kept.unlink()
-    return entry, record
 
 
-def _synchronize(job: Job, mirror: Mirror, hashes: Hashes) -> tuple[Record | None, dict[str, str]]:
-    """Bring the mirror up to date. The record is that of the build whose generated files were kept, if any were."""
-    marker = job.workspace / "mirror.json"
-    last = cache.load(marker)
-    marker.unlink(missing_ok=True)  # Until the build succeeds, nothing in the mirror can be trusted.
-    prebuilt = vendored_binaries(job.listing, released=job.project.dependency)
-    previous = (
-        last and job.request.mode is not BuildMode.ALWAYS and records.load_record(cache.entry_path(last["entry"]))
-    )
-    if previous and previous.mirror == str(mirror.path) and mirror.path.is_dir():
-        current = {name: hashes.of(name) for name in (*job.listing.files, *prebuilt)}
-        if _generated_files_hold(job, previous, current):
-            return previous, mirror.update(job.listing, last["states"], current)
-    return None, mirror.create(job.listing, prebuilt)
+class _Build:
+    def __init__(self, job: Job, mirror: Mirror, entry: Path, hashes: Hashes, progress: Progress) -> None:
+        self.job, self.mirror, self.entry, self.hashes, self.progress = job, mirror, entry, hashes, progress
+        self.wrappers, self.log = job.workspace / "wrappers", job.workspace / "build.log"
+        self.marker = job.workspace / "mirror.json"
+        self.started = time.time_ns()
+        self.previous: Record | None = None  # The build whose generated files were kept, if any were.
+        self.states: dict[str, str] = {}  # Of the mirror's files, as they were copied.
+        self.conceded: list[concessions.Concession] = []
+
+    def run(self) -> Record:
+        while isinstance(outcome := self._attempt(), concessions.Concession):
+            self.progress(f"building {self.job.name} again {outcome}")
+            self.conceded.append(outcome)
+        outcome.save(self.entry)
+        if not self.conceded:  # Otherwise the next build starts afresh, to see whether they are still needed.
+            cache.store(self.marker, {"entry": self.entry.name, "states": self.states, "time": time.time_ns()})
+        for folder in ("wheel", "tmp"):
+            cache.remove(self.job.workspace / folder)
+        if self.previous is None:
+            for kept in (self.wrappers / "objects").iterdir():
+                if kept.stat().st_mtime_ns < self.started:
+                    kept.unlink()
+        return outcome
+
+    def _attempt(self) -> Record | concessions.Concession:
+        mirror = self.mirror
+        self._synchronize()
+        try:
+            wheel = self._compile()
+        except SanitizeError:
+            failure = product_failure(read_journal(self.wrappers), mirror.top, mirror.path)
+            if concession := failure and concessions.for_failure(failure, self.conceded):
+                return concession
+            raise
+        calls = read_journal(self.wrappers)
+        inputs = Inputs(mirror, self.states, calls)
+        if failure := product_failure(calls, mirror.top, mirror.path):
+            if concession := concessions.for_failure(failure, self.conceded):
+                return concession
+            raise self._went_on_without(failure)
+        cache.empty(self.entry)
+        pep517.unpack(wheel.path, self.entry)
+        built = list(binaries.candidates(self.entry))
+        return concessions.for_binaries(calls, mirror.top, built, self.conceded) or self._record(inputs, wheel)
+
+    def _synchronize(self) -> None:
+        job, mirror, last = self.job, self.mirror, cache.load(self.marker)
+        self.marker.unlink(missing_ok=True)  # Until the build succeeds, nothing in the mirror can be trusted.
+        prebuilt = vendored_binaries(job.listing, released=job.project.dependency)
+        reusable = last and job.request.mode is not BuildMode.ALWAYS and mirror.path.is_dir() and not mirror.for_make
+        previous = records.load_record(cache.entry_path(last["entry"])) if reusable else None
+        if previous and previous.mirror == str(mirror.path):
+            current = {name: self.hashes.of(name) for name in (*job.listing.files, *prebuilt)}
+            if _generated_files_hold(job, previous, current, last["time"]):
+                self.previous, self.states = previous, mirror.update(job.listing, last["states"], current)
+                return
+        self.previous, self.states = None, mirror.create(job.listing, prebuilt)
+
+    def _compile(self) -> pep517.Wheel:
+        job, mirror, request = self.job, self.mirror, self.job.request
+        output, temporary = job.workspace / "wheel", job.workspace / "tmp"
+        for leftover in (self.log, self.wrappers / "journal", output, temporary):
+            cache.remove(leftover)
+        if request.mode is BuildMode.ALWAYS:
+            cache.remove(self.wrappers / "objects")
+        temporary.mkdir()
+        # A new header can hide another of its name, and no kept object would know.
+        salt = cache.digest([name for name in (*job.listing.files, *mirror.borrowed) if name.endswith(HEADERS)])
+        flags = (*(flag for each in self.conceded for flag in each.flags), *request.flags)
+        path_map = {mirror.top: mirror.real_top}
+        variables = build_environment(job.toolchain, request.tools, flags, self.wrappers, path_map, salt)
+        variables.update(TMPDIR=str(temporary), GIT_CEILING_DIRECTORIES=str(job.workspace))
+        for name in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"):  # In a git hook these name the user's own.
+            variables.pop(name, None)
+        if self.previous is None:
+            variables["CYTHON_FORCE_REGEN"] = "1"
+        asked_for = self.previous.asked_for if self.previous else None
+        return pep517.build_wheel(job.name, mirror.path, output, request, variables, asked_for, self.log, self.progress)
+
+    def _went_on_without(self, failure: CompilerCall) -> SanitizeError:
+        what = os.path.relpath(failure.sources[0], self.mirror.path) if failure.sources else Path(failure.output).name
+        return SanitizeError(
+            f"{what} failed to build, and the build of {self.job.name} went on without it:\n"
+            f"{error_excerpt(failure.errors.decode(errors='replace'))}\n  full log: {self.log}",
+            "mend the error above; without that extension the tests would check none of its code",
+        )
+
+    def _record(self, read: Inputs, wheel: pep517.Wheel) -> Record:
+        job, entry, states, previous = self.job, self.entry, self.states, self.previous
+        shipped = shipped_files(entry / "site", states)
+        found = _checked_binaries(job, entry, shipped)
+        names, paths, compiled = read.inside(job.tests, found), read.outside(), set(read.compiled)
+        plain = read.plain_libraries() if compiled_tools(job.request.tools) else set()
+        if not job.project.dependency:
+            names |= read.cython_sources()
+        if previous:  # A build system that had less to do also read less.
+            names.update(previous.inputs)
+            paths.update(previous.outside)
+            compiled.update(previous.generated)
+            plain.update(previous.plain)
+        inputs = {name: state for name, state in states.items() if name in names}
+        generated = _keep_generated(self.mirror, compiled, states, entry)
+        watched = records.watched_variables(job.project.root, inputs)
+        variables = records.variables_state(watched)
+        # The state of a large file is its signature, of which only the size is the same in another checkout.
+        contents = sorted((name, state.partition(":")[0]) for name, state in inputs.items())
+        return Record(
+            digest=cache.digest(job.recipe, variables, contents, sorted(map(file_hash, paths))),
+            names=records.names_state(job.listing, job.tests, inputs),
+            inputs=inputs,
+            outside={path: self._signature(path) for path in sorted(paths)},
+            watched=watched,
+            variables=variables,
+            shipped=shipped,
+            unshipped=unshipped_files(shipped, job.listing),
+            sizes=records.file_sizes(entry),
+            binaries=found,
+            generated=generated,
+            asked_for=list(wheel.asked_for),
+            mirror=str(self.mirror.path),
+            concessions=list(map(str, self.conceded)),
+            plain=sorted(plain),
+        )
+
+    def _signature(self, path: str) -> str | None:
+        """A file that was edited during the build may have been read before or after."""
+        signature = cache.signature(path)
+        return "unsure" if signature and int(signature.split(":")[2]) > self.started else signature
 
 
-def _generated_files_hold(job: Job, previous: Record, current: Mapping[str, str | None]) -> bool:
+def _generated_files_hold(job: Job, previous: Record, current: Mapping[str, str | None], built: int) -> bool:
     """Build systems notice an edited source. A changed setting or generator often leaves their old output in place."""
     changed = [name for name, state in previous.inputs.items() if current.get(name) != state]
     outside = [path for path, signature in previous.outside.items() if cache.signature(path) != signature]
     return (
-        previous.names == records.names_state(job.listing, TestFiles(job.request.test_files))
+        previous.names == records.names_state(job.listing, job.tests, previous.inputs)
         and previous.variables == records.variables_state(previous.watched)
         and all(current.get(name) for name in changed)
+        # They go by modification time, and only that of the mirror's own files is ours to set.
+        and all(os.path.exists(path) and os.stat(path).st_mtime_ns > built for path in outside)
         and all(
             name.endswith((*UNITS, *HEADERS, ".pyx")) or (name.endswith(".py") and name in previous.shipped)
             for name in (*changed, *outside)
         )
     )
-
-
-def _compile(
-    job: Job, mirror: Mirror, previous: Record | None, optimised: bool, entry: Path, progress: Progress
-) -> tuple[pep517.Wheel, list[CompilerCall]]:
-    wrappers, log = job.workspace / "wrappers", job.workspace / "build.log"
-    for leftover in (log, wrappers / "journal", job.workspace / "wheel", job.workspace / "tmp"):
-        cache.remove(leftover)
-    if job.request.mode is BuildMode.ALWAYS:
-        cache.remove(wrappers / "objects")
-    (job.workspace / "tmp").mkdir()
-    # A new header can hide another of its name, and no kept object would know.
-    salt = cache.digest([name for name in job.listing.files if name.endswith(HEADERS)])
-    flags = (*(("-O2", "-fno-builtin") if optimised else ()), *job.request.flags)
-    variables = build_environment(
-        job.toolchain, job.request.tools, flags, wrappers, {mirror.top: mirror.real_top}, salt
-    )
-    variables.update(TMPDIR=str(job.workspace / "tmp"), GIT_CEILING_DIRECTORIES=str(job.workspace))
-    for name in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"):  # In a git hook these name the user's own.
-        variables.pop(name, None)
-    if previous is None:
-        variables["CYTHON_FORCE_REGEN"] = "1"
-    asked_for = previous.asked_for if previous else None
-    wheel = pep517.build_wheel(
-        job.name, mirror.path, job.workspace / "wheel", job.request, variables, asked_for, log, progress
-    )
-    calls = read_journal(wrappers)
-    if failure := hidden_failure(calls, mirror.top, mirror.path):
-        what = os.path.relpath(failure.sources[0], mirror.path) if failure.sources else Path(failure.output).name
-        raise SanitizeError(
-            f"{what} failed to build, and the build of {job.name} went on without it:\n"
-            f"{error_excerpt(failure.errors.decode(errors='replace'))}\n  full log: {log}",
-            "mend the error above; without that extension the tests would check none of its code",
-        )
-    cache.empty(entry)
-    pep517.unpack(wheel.path, entry)
-    return wheel, calls
-
-
-def _record(
-    job: Job,
-    mirror: Mirror,
-    entry: Path,
-    states: Mapping[str, str],
-    previous: Record | None,
-    calls: list[CompilerCall],
-    wheel: pep517.Wheel,
-    started: int,
-    inlined: list[str],
-) -> Record:
-    opened = mirror.files_read(states)  # First, since what follows reads some of them.
-    read = {os.path.realpath(path) for path in {path for call in calls for path in call.read}}
-    inside = {os.path.relpath(path, mirror.path) for path in read if path.startswith(f"{mirror.path}/")}
-    shipped = shipped_files(entry / "site", states)
-    found = _checked_binaries(job, entry, shipped)
-    tests = TestFiles(job.request.test_files)
-    stems = {Path(name).name.partition(".")[0] + ".py" for name in found}  # Cython and mypyc compile these.
-    inputs = {
-        name: state
-        for name, state in states.items()
-        if name in inside
-        or (previous and name in previous.inputs)
-        or Path(name).name in stems
-        or (name not in tests and ".egg-info/" not in name and _was_read(name, state, opened))
-    }
-    outside = _outside_files(mirror, read, previous, started)
-    generated = _keep_generated(mirror, {*inside, *(previous.generated if previous else ())}, states, entry)
-    watched = records.watched_variables(job.project.root, inputs)
-    variables = records.variables_state(watched)
-    # The state of a large file is its signature, of which only the size is the same in another checkout.
-    contents = sorted((name, state.partition(":")[0]) for name, state in inputs.items())
-    return Record(
-        digest=cache.digest(job.recipe, variables, contents, sorted(map(_hash_of, outside))),
-        names=records.names_state(job.listing, tests),
-        inputs=inputs,
-        outside=outside,
-        watched=watched,
-        variables=variables,
-        shipped=shipped,
-        unshipped=unshipped_files(shipped, job.listing),
-        sizes=records.file_sizes(entry),
-        binaries=found,
-        generated=generated,
-        asked_for=list(wheel.asked_for),
-        mirror=str(mirror.path),
-        inlined=inlined,
-    )
-
-
-def _was_read(name: str, state: str, opened: set[str] | None) -> bool:
-    if opened is None or ":" in state:  # A large file is a link, whose own access time tells nothing.
-        return is_source(name) or not name.endswith(_RUN_OUTPUT)
-    return name in opened
-
-
-def _hash_of(path: str) -> str:
-    with suppress(OSError):
-        return content_hash(Path(path).read_bytes())
-    return ""
-
-
-def _outside_files(mirror: Mirror, read: set[str], previous: Record | None, started: int) -> dict[str, str | None]:
-    ours = f"{cache.cache_root()}/"
-    paths = {path for path in read if not path.startswith(ours) and os.path.isfile(path)}
-    paths.update(previous.outside if previous else ())
-    paths.update(_named_by_scripts(mirror))
-    signatures = {path: cache.signature(path) for path in sorted(paths)}
-    # One that was edited during the build may have been read before or after.
-    return {path: "unsure" if now and int(now.split(":")[2]) > started else now for path, now in signatures.items()}
-
-
-def _named_by_scripts(mirror: Mirror) -> Iterable[str]:
-    """Build files and Cython sources beside the project, which no compiler opens."""
-    for script in ("setup.py", "CMakeLists.txt", "pyproject.toml"):
-        with suppress(OSError):
-            for name in re.findall(r"(?<![\w.])\.\.(?:/[\w.+-]+)*", (mirror.root / script).read_text(errors="replace")):
-                path = (mirror.root / name).resolve()
-                for candidate in (path, path / "CMakeLists.txt"):
-                    if candidate.is_file() and not candidate.is_relative_to(mirror.root):
-                        yield str(candidate)
 
 
 def _keep_generated(mirror: Mirror, names: Iterable[str], states: Mapping[str, str], entry: Path) -> list[str]:
@@ -216,7 +191,7 @@ def _keep_generated(mirror: Mirror, names: Iterable[str], states: Mapping[str, s
     kept = []
     for name in sorted(names):
         source, target = mirror.path / name, entry / "generated" / name
-        if name.endswith((*UNITS, *HEADERS)) and source.is_file() and _hash_of(str(source)) != states.get(name):
+        if name.endswith((*UNITS, *HEADERS)) and source.is_file() and file_hash(source) != states.get(name):
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, target)
             kept.append(name)

@@ -3,10 +3,11 @@
 import os
 import re
 import subprocess
+import sys
 import sysconfig
 
 import pytest
-from support.projects import OVERFLOW_LINE, PLAIN, SOURCES, Checkout, answer, compiler, run, setup_script
+from support.projects import BACK_END, OVERFLOW_LINE, PLAIN, SOURCES, Checkout, answer, compiler, run, setup_script
 
 from pytest_sanitize.instrument.products import BinaryKind
 from pytest_sanitize.model import Tool
@@ -84,9 +85,11 @@ install(TARGETS _fast DESTINATION pkg)
     checkout = Checkout.of(tmp_path, files)
     assert_overflow_is_reported(checkout.prepare(), checkout.root)
 
-    for value in (43, 44):
-        checkout.write({"src/answer.h": f"#define ANSWER {value}\n"})
-        assert answer(checkout.prepare()) == value
+    checkout.write({"src/answer.h": '#include "../../value.h"\n', "../value.h": "#define ANSWER 43\n"})
+    assert answer(checkout.prepare()) == 43
+    checkout.write({"../value.h": "#define ANSWER 44\n"})
+    os.utime(tmp_path / "value.h", (1e9, 1e9))  # As from an archive: ninja would see nothing to do.
+    assert answer(checkout.prepare()) == 44
 
 
 def test_meson_python_builds_with_clang_and_its_probes_tell_the_truth(tmp_path, monkeypatch):
@@ -201,6 +204,53 @@ def test_a_function_that_exists_only_when_inlined_still_loads(tmp_path):
     assert answer(built) == 42
     assert "twice is `inline` without `static`" in built.notes[0]
     assert "heap-buffer-overflow" in run(built, "fast.overflow(4)").stderr
+
+
+@pytest.mark.parametrize(
+    ("header", "flags", "note"),
+    [
+        (
+            'static inline int get(int n) { __asm__("" : : "i"(n)); return n; }\n#define ANSWER get(42)',
+            "",
+            "with -O2, which can hide defects, because fast.c does not compile at -O0",
+        ),
+        (
+            "static int get(void) { assert(long_gone); return 42; }\n#define ANSWER get()",
+            "-DNDEBUG",
+            "with -DNDEBUG, which can hide defects, because fast.c does not compile with assertions",
+        ),
+    ],
+    ids=["optimiser", "assertion"],
+)
+def test_code_that_compiles_only_for_release_is_built_so_until_it_is_mended(tmp_path, header, flags, note):
+    checkout = Checkout.of(tmp_path, {**PLAIN, "src/answer.h": header, "flags.txt": flags})
+    built = checkout.prepare()
+    assert (answer(built), built.notes) == (42, (f"warning: pkg is built {note}",))
+    assert "heap-buffer-overflow" in run(built, "fast.overflow(4)").stderr
+
+    checkout.write({"src/answer.h": "#define ANSWER 43\n"})
+    assert checkout.prepare().notes == ()
+
+
+def test_a_static_member_with_no_definition_still_loads(tmp_path):
+    source = "struct Limits { static const int most = 42; };\nstatic int same(const int &n) { return n; }\n"
+    source += 'extern "C" int most(void) { return same(Limits::most); }\n'
+    files = {"src/limits.cpp": source, "src/answer.h": "int most(void);\n#define ANSWER most()\n"}
+    built = Checkout.of(tmp_path, {**PLAIN, **files, "backend.py": BACK_END.replace("*.c", "*.c*")}).prepare()
+
+    assert answer(built) == 42
+    assert "the static member most has no definition" in built.notes[0]
+
+
+def test_cython_s_output_that_the_build_cannot_renew_must_match_its_source(tmp_path):
+    pyx = "def answer():\n    # é */\n\n    return 4242\n"
+    script = setup_script().replace("src/fast.c", "pkg/_fast.c")
+    checkout = Checkout.of(tmp_path, {"pkg/__init__.py": "", "pkg/_fast.pyx": pyx, "setup.py": script})
+    subprocess.run([sys.executable, "-m", "cython", "-3", "pkg/_fast.pyx"], cwd=checkout.root, check=True)
+    assert answer(checkout.prepare()) == 4242
+
+    checkout.write({"pkg/_fast.pyx": pyx.replace("4242", "4343")})
+    assert "pkg/_fast.pyx:4 was edited after Cython wrote pkg/_fast.c" in checkout.refusal().cause
 
 
 def test_a_library_for_ctypes_is_no_module(tmp_path):

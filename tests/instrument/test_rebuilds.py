@@ -5,7 +5,7 @@ import pickle
 import subprocess
 
 import pytest
-from support.projects import PLAIN, Checkout, answer, compiler, prepare_command
+from support.projects import BACK_END, PLAIN, Checkout, answer, compiler, prepare_command
 
 from pytest_sanitize.instrument.mirror import Mirror
 from pytest_sanitize.instrument.products import BuildMode
@@ -85,6 +85,63 @@ def test_a_new_header_that_hides_another_rebuilds(checkout):
     assert answer(checkout.prepare()) == 1
     checkout.write({"src/answer.h": "#define ANSWER 2\n"})
     assert answer(checkout.prepare()) == 2
+
+
+def test_a_header_in_a_system_folder_rebuilds_under_mmd(checkout):
+    checkout.write({"src/answer.h": "#include <value.h>\n", "flags.txt": "-MMD -isystem vendor"})
+    for value in (1, 2):
+        checkout.write({"vendor/value.h": f"#define ANSWER {value}\n"})
+        assert answer(checkout.prepare()) == value
+
+
+def test_a_new_file_that_a_generator_globs_rebuilds(checkout):
+    generator = "open('include/answer.h', 'w').write('#define ANSWER %d' % sum(map(int, map(read, glob.glob(PARTS)))))"
+    script = f"{BACK_END}PARTS, read = 'include/*.part', lambda name: open(name).read()\n{generator}\n"
+    (checkout.root / "src/answer.h").unlink()
+    checkout.write({"backend.py": script, "include/a.part": "1"})
+    assert answer(checkout.prepare()) == 1
+    checkout.write({"include/b.part": "2"})
+    assert answer(checkout.prepare()) == 3
+
+
+def test_a_build_script_among_the_tests_rebuilds(checkout):
+    checkout.write({"src/answer.h": "", "backend.py": BACK_END + "exec(open('tests/flags.py').read())\n"})
+    checkout.write({"pyproject.toml": PLAIN["pyproject.toml"] + "[tool.backend]\nscript = 'tests/flags.py'\n"})
+    for value in (1, 2):
+        checkout.write({"tests/flags.py": f"os.environ['PKG_FLAGS'] = '-DANSWER={value}'"})
+        assert answer(checkout.prepare()) == value
+
+
+LINKING = {
+    "backend.py": BACK_END.replace('"-shared", *objects', '"-shared", *objects, "-L", "../core", "-lcore"'),
+    "src/answer.h": "int core(void);\n#define ANSWER core()\n",
+    "../core/Makefile": "CFLAGS = -fPIC\nlibcore.a: core.o\n\t$(AR) rcs $@ $^\ncore.o: core.c\n",
+    "../core/core.c": '#include "core.h"\nint core(void) { return VALUE; }\n',
+}
+
+
+def test_a_library_built_by_hand_is_followed_and_said_to_be_plain(checkout):
+    checkout.write(LINKING)
+    for value in (1, 2):
+        checkout.write({"../core/core.h": f"#define VALUE {value}\n"})
+        subprocess.run(["make", "-sBC", checkout.root / "../core"], check=True)
+        built = checkout.prepare()
+        assert answer(built) == value
+    assert built.notes == ("warning: pkg links ../core/libcore.a, which is not instrumented",)
+
+
+def test_make_beside_the_project_neither_reuses_nor_changes_the_user_s_objects(checkout):
+    make = "subprocess.run(['make', '-C', '../core'], check=True)\n"
+    checkout.write({**LINKING, "build.py": make, "../core/core.h": "#define VALUE 1\n"})
+    checkout.write({"backend.py": LINKING["backend.py"] + "exec(open('build.py').read())\n"})
+    core = Checkout(checkout.root.with_name("core"))
+    subprocess.run(["make", "-sC", core.root], check=True)
+    for value in (2, 3):
+        core.write({"core.h": f"#define VALUE {value}\n"})
+        before = core.contents()
+        built = checkout.prepare()
+        assert (answer(built), built.notes, core.contents()) == (value, (), before)
+    assert checkout.product().state == "cached"
 
 
 def test_the_wheel_s_python_files_are_never_stale(checkout):

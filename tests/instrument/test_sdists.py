@@ -110,8 +110,9 @@ def test_an_environment_needs_neither_pip_nor_setuptools(needy, tmp_path, cache_
     assert made_by == {installer.split()[-1]}
 
 
-def test_a_bare_setup_script_is_built_in_isolation_with_setuptools_from_the_index(tmp_path):
-    assert answer(Checkout.of(tmp_path, {**SOURCES, "setup.py": setup_script()}).prepare(isolated=True)) == 42
+def test_a_bare_setup_script_is_built_in_isolation_with_setuptools_and_what_it_imports(tmp_path):
+    script = setup_script(before="import iniconfig\ntry:\n    import absent\nexcept ImportError:\n    pass")
+    assert answer(Checkout.of(tmp_path, {**SOURCES, "setup.py": script}).prepare(isolated=True)) == 42
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,116 @@
+"""What a finished build was made from: the files whose edits must rebuild it."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from pytest_sanitize.errors import SanitizeError
+from pytest_sanitize.instrument import cache, scripts
+from pytest_sanitize.instrument.journal import CompilerCall
+from pytest_sanitize.instrument.mirror import Mirror
+from pytest_sanitize.instrument.sources import COMPILER_OUTPUT, UNITS, TestFiles, file_hash, is_source
+
+_RUN_OUTPUT = (".log", ".xml", ".html", ".sarif", ".sqlite", ".db", ".out", ".tmp", ".lcov")
+_INSTRUMENTED = re.compile(rb"-fsanitize=|__[atm]san_init|__ubsan_handle")
+# Above each statement, Cython quotes its line and those around it.
+_QUOTATION = re.compile(r'^ */\* "(.+)":(\d+)\n((?: \*(?: .*)?\n)+)', re.M)
+_ARROW = "# <<<<<<<<<<<<<<"
+
+
+class Inputs:
+    """Made as soon as the build ends, before anything else reads the mirror. `states` are those of its copies."""
+
+    def __init__(self, mirror: Mirror, states: Mapping[str, str], calls: Sequence[CompilerCall]) -> None:
+        self._mirror, self._states, self._calls = mirror, states, calls
+        self._opened = mirror.files_read(states)
+        self._read = {os.path.realpath(path) for path in {path for call in calls for path in call.read}}
+        self.compiled = {
+            os.path.relpath(path, mirror.path) for path in self._read if path.startswith(f"{mirror.path}/")
+        }
+
+    def inside(self, tests: TestFiles, binaries: Collection[str]) -> set[str]:
+        stems = {Path(name).name.partition(".")[0] + ".py" for name in binaries}  # Cython and mypyc compile these.
+        named = set(re.findall(r"[\w./-]+/[\w.-]+", scripts.top_scripts(self._mirror.root)))
+        return {
+            name
+            for name in self._states
+            if name in self.compiled
+            or Path(name).name in stems
+            or ((name not in tests or name in named) and ".egg-info/" not in name and self._was_read(name))
+        }
+
+    def _was_read(self, name: str) -> bool:
+        # A large file, whose state is its signature, is a link, and that has no access time of its own.
+        if self._opened is None or ":" in self._states[name]:
+            return is_source(name) or not name.endswith(_RUN_OUTPUT)
+        return name in self._opened
+
+    def outside(self) -> set[str]:
+        mirror, ours = self._mirror, f"{cache.cache_root()}/"
+        paths = {path for path in self._read if not path.startswith(ours) and os.path.isfile(path)}
+        paths.update(map(str, scripts.files_named_outside(mirror.root)))
+        paths.update(str(real) for copy, real in mirror.borrowed.items() if is_source(copy) or copy in self._read)
+        return paths
+
+    def plain_libraries(self) -> set[str]:
+        """Objects and libraries of the user's that were linked in as they were, with no sanitizer."""
+        mirror, made = self._mirror, {os.path.realpath(call.output) for call in self._calls}
+        linked = {Path(path).resolve() for call in self._calls if call.shared for path in call.read}
+        found = set()
+        for path in linked:
+            real = mirror.real_top / path.relative_to(mirror.top) if path.is_relative_to(mirror.top) else path
+            others = [sys.prefix, sys.base_prefix, str(cache.cache_root())] if real == path else []
+            own = real.is_relative_to(mirror.real_top) and not any(map(path.is_relative_to, others))
+            if own and COMPILER_OUTPUT.search(path.name) and str(path) not in made:
+                with suppress(OSError):
+                    if not _INSTRUMENTED.search(path.read_bytes()):
+                        found.add(os.path.relpath(real, mirror.root))
+        return found
+
+    def cython_sources(self) -> set[str]:
+        """Those of C that Cython wrote earlier and the build took as it was. One that was edited since is an error."""
+        origins = set()
+        for name in sorted(self.compiled & self._states.keys()):
+            path = self._mirror.path / name
+            if not name.endswith(UNITS) or file_hash(path) != self._states[name]:
+                continue
+            for origin, line, same in self._quotations(name):
+                if not same:
+                    raise SanitizeError(
+                        f"{origin}:{line} was edited after Cython wrote {name}, and the build does not run Cython",
+                        f"generate {name} again, as the project does (often `make cython`), or the old code is tested",
+                    )
+                origins.add(origin)
+        return origins
+
+    def _quotations(self, name: str) -> Iterator[tuple[str, int, bool]]:
+        """For each line that a generated file quotes: its file and number, and whether it still reads the same."""
+        text = self._text(name)
+        if "Generated by Cython" not in text[:200]:
+            return
+        sources: dict[str, list[str]] = {}
+        for file, number, quoted in dict.fromkeys(_QUOTATION.findall(text)):
+            places = (os.path.normpath(folder / file) for folder in Path(name).parents)
+            origin = next((place for place in places if place in self._states), None)
+            lines = quoted.splitlines()
+            marked = next((index for index, line in enumerate(lines) if line.endswith(_ARROW)), None)
+            if origin is None or marked is None:
+                continue
+            if origin not in sources:
+                sources[origin] = self._text(origin).split("\n")
+            for at, line in enumerate(lines, int(number) - marked):
+                now = "".join(sources[origin][at - 1 : at])
+                yield origin, at, _letters(line[2:].removesuffix(_ARROW)) == _letters(now)
+
+    def _text(self, name: str) -> str:
+        return (self._mirror.path / name).read_text(encoding="ascii", errors="ignore")
+
+
+def _letters(line: str) -> str:
+    """Cython's quotations differ in spacing, and where the line would end a C comment."""
+    return re.sub(r"\s|\[inserted by cython[^]]*\]", "", line)

@@ -1,0 +1,79 @@
+"""What a project's build scripts say, read without running them."""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pytest_sanitize.instrument.discovery import project_name, pyproject, script_text
+
+_USUAL_TOOLS = ("Cython", "cffi", "numpy", "pybind11")
+_ALWAYS_THERE = {*sys.stdlib_module_names, "setuptools", "distutils", "wheel", "pip"}
+
+
+def top_scripts(root: Path) -> str:
+    names = ("setup.py", "setup.cfg", "pyproject.toml", "CMakeLists.txt", "build.py", "hatch_build.py", "pdm_build.py")
+    return "\n".join(script_text(root / name) for name in names)
+
+
+def files_named_outside(root: Path) -> Iterator[Path]:
+    """Build files and Cython sources beside the project, which no compiler opens."""
+    for name in re.findall(r"(?<![\w.])\.\.(?:/[\w.+-]+)*", top_scripts(root)):
+        path = (root / name).resolve()
+        for candidate in (path, path / "CMakeLists.txt"):
+            if candidate.is_file() and not candidate.is_relative_to(root):
+                yield candidate
+
+
+def folders_for_make(root: Path, ancestors: Sequence[Path]) -> list[Path]:
+    """The folders outside the project where its build may run make, which writes beside the sources."""
+    text = top_scripts(root)
+    if not re.search(r"""["']g?make["' ]""", text) or not re.search(r"""["'/ ]\.\.["'/ ]|pardir|\.parents?\b""", text):
+        return []
+    words = set(re.findall(r"[\w.+-]+", text))
+    found: list[Path] = []
+    for inner, ancestor in zip((root, *ancestors), ancestors, strict=False):
+        if (inner / ".git").exists():
+            break
+        named = (ancestor / word for word in words if word.strip(".") and word != inner.name)
+        found = [ancestor] if _has_makefile(ancestor) else [*found, *filter(_has_makefile, named)]
+    return found
+
+
+def _has_makefile(folder: Path) -> bool:
+    return any(os.path.isfile(folder / name) for name in ("Makefile", "GNUmakefile", "makefile"))
+
+
+def undeclared_requirements(root: Path) -> list[str]:
+    """What a `setup.py` from before `[build-system]` imports, in the versions that the user has installed."""
+    from importlib import metadata
+
+    try:
+        body = [] if "build-system" in pyproject(root) else ast.parse(script_text(root / "setup.py")).body
+    except (SyntaxError, ValueError):  # The back end will say so.
+        return []
+    certain = {name for statement in body for name in _imported(statement)}
+    guarded = (part for block in body if isinstance(block, ast.Try | ast.If) for part in ast.walk(block))
+    names = certain.union(*map(_imported, guarded)) - _ALWAYS_THERE - {project_name(root).replace("-", "_")}
+    requirements = []
+    for name in sorted(names):
+        if (root / name).is_dir() or (root / f"{name}.py").exists():
+            continue
+        try:
+            requirements.append(f"{name}=={metadata.version(name).partition('+')[0]}")
+        except metadata.PackageNotFoundError:
+            if name == "pkg_resources":
+                requirements.append("setuptools<82")  # Later ones lack it.
+            elif name in certain and name in _USUAL_TOOLS:
+                requirements.append(name)
+    return requirements
+
+
+def _imported(node: ast.AST) -> set[str]:
+    if isinstance(node, ast.ImportFrom) and node.module and not node.level:
+        return {node.module.partition(".")[0]}
+    return {alias.name.partition(".")[0] for alias in node.names} if isinstance(node, ast.Import) else set()
