@@ -10,6 +10,7 @@ from datetime import datetime, timezone
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from pytest_sanitize.commands import arguments
 from pytest_sanitize.errors import SanitizeError
 from pytest_sanitize.model import Outcome, Report, Run, TestResult, Verdict
 from pytest_sanitize.report import files, phrases
@@ -26,9 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "pattern", nargs="?", default="", metavar="PATTERN", help="part of a test's id; * and ? are wildcards"
     )
     parser.add_argument("--history", type=Path, metavar="PATH", help="the file (default: in pytest's cache directory)")
-    parser.add_argument(
-        "--report", type=Path, action="append", default=[], metavar="PATH", help="write a report; repeatable"
-    )
+    arguments.add_report(parser)
     parser.add_argument("--all", action="store_true", help="also list the tests that have never failed")
 
 

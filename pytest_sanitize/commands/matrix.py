@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_sanitize.commands import merge
+from pytest_sanitize.commands.arguments import add_report_and_verbose
 from pytest_sanitize.errors import SanitizeError
 from pytest_sanitize.model import Report, Run
 from pytest_sanitize.report import files, json_file, merging, terminal
@@ -24,7 +25,7 @@ _INTERRUPTED = 130
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s TOOLS... [--report=PATH] [-v] [-- PYTEST_ARGS]"
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="TOOLS", help="such as: asan,ubsan tsan valgrind")
-    merge.add_output_arguments(parser)
+    add_report_and_verbose(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -53,7 +54,7 @@ def _read_words(options: argparse.Namespace) -> tuple[list[str], list[str]]:
     words: list[str] = options.words
     cut = words.index("--") if "--" in words else len(words)
     parser = argparse.ArgumentParser(prog="pytest-sanitize matrix", add_help=False)
-    merge.add_output_arguments(parser)
+    add_report_and_verbose(parser)
     _, tools = parser.parse_known_args(words[:cut], options)
     if stray := [word for word in tools if word.startswith("-")]:
         raise SanitizeError(f"unknown option {stray[0]}", "put pytest's arguments after `--`")

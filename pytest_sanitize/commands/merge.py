@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from pytest_sanitize.commands import arguments
 from pytest_sanitize.model import Report
 from pytest_sanitize.report import files, merging, overview, terminal
 from pytest_sanitize.report.baseline import Baseline
@@ -15,19 +16,7 @@ from pytest_sanitize.report.baseline import Baseline
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("reports", nargs="+", type=Path, metavar="REPORT.json", help="from --sanitize-report")
     parser.add_argument("--baseline", type=Path, metavar="PATH", help="list its entries that occurred in no job")
-    add_output_arguments(parser)
-
-
-def add_output_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--report",
-        action="append",
-        default=[],
-        type=Path,
-        metavar="PATH",
-        help="write the merged report as .json, .xml (JUnit), .sarif, .html or .md; repeatable",
-    )
-    parser.add_argument("-v", "--verbose", action="store_true", help="show every frame, raw report and test")
+    arguments.add_report_and_verbose(parser)
 
 
 def run(options: argparse.Namespace) -> int:

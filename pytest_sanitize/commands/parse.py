@@ -8,11 +8,13 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from pytest_sanitize.commands import arguments
 from pytest_sanitize.errors import SanitizeError
 from pytest_sanitize.model import Finding, Report, Run
 from pytest_sanitize.parse.log import parse_chunks, startup_hint
 from pytest_sanitize.parse.stream import CutShort, text_pieces
 from pytest_sanitize.report import files, terminal
+from pytest_sanitize.report.phrases import counted, whereabouts
 from pytest_sanitize.symbols.given import find_binaries
 from pytest_sanitize.symbols.resolver import Resolver
 from pytest_sanitize.symbols.tally import Tally
@@ -25,14 +27,6 @@ _OVERLAP = 512
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("logs", nargs="+", metavar="FILE", help="a log, plain or gzipped; - is standard input")
     parser.add_argument(
-        "--report",
-        action="append",
-        default=[],
-        type=Path,
-        metavar="PATH",
-        help="write the findings as .json, .xml (JUnit), .sarif, .html or .md; repeatable",
-    )
-    parser.add_argument(
         "--binary",
         action="append",
         default=[],
@@ -43,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--source", type=Path, default=Path(), metavar="DIR", help="the checkout to show source from (default: .)"
     )
-    parser.add_argument("-v", "--verbose", action="store_true", help="show every defect, frame and raw report")
+    arguments.add_report_and_verbose(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -61,8 +55,7 @@ def run(options: argparse.Namespace) -> int:
     status = 1 if findings else 0
     tools = tuple(dict.fromkeys(finding.tool for finding in findings))
     report = Report((Run("parse", tools, status=status, job="parse", notes=tuple(notes)),), findings=findings)
-    with contextlib.suppress(BrokenPipeError):  # `| head` must not cost the report files.
-        terminal.show(_lines(findings, list(notes), options.verbose), sys.stdout)
+    terminal.show(_lines(findings, list(notes), options.verbose), sys.stdout)
     files.write_reports(report, options.report, checkout)
     return status
 
@@ -106,13 +99,13 @@ def _lines(findings: Sequence[Finding], notes: Sequence[str], verbose: bool) -> 
         yield from terminal.finding_lines(finding, verbose)
         yield ()
     total = sum(finding.count for finding in findings)
-    verdict = f"{_counted(len(findings), 'defect')} in {_counted(total, 'report')}" if findings else "no findings"
+    verdict = f"{counted(len(findings), 'defect')} in {counted(total, 'report')}" if findings else "no findings"
     yield terminal.line(terminal.Span(verdict, ("bold", "red" if findings else "green")))
-    places = [f"{each.location.file}:{each.location.line}" if each.location else "no location" for each in findings]
+    places = list(map(whereabouts, findings))
     kind_width = max((len(finding.kind) for finding in findings), default=0)
     place_width = min(max(map(len, places), default=0), 60)
     for finding, place in zip(findings, places, strict=True):
-        yield terminal.line(f"{finding.kind:{kind_width}}  {place:{place_width}}  {_counted(finding.count, 'time')}")
+        yield terminal.line(f"{finding.kind:{kind_width}}  {place:{place_width}}  {counted(finding.count, 'time')}")
     if len(findings) > _SHOWN_IN_FULL and not verbose:
         yield terminal.line(f"the first {_SHOWN_IN_FULL} are shown in full; -v shows all")
     if any(map(_lacks_symbols, findings)):
@@ -124,7 +117,3 @@ def _lines(findings: Sequence[Finding], notes: Sequence[str], verbose: bool) -> 
 def _lacks_symbols(finding: Finding) -> bool:
     frames = finding.stacks[0].frames
     return not finding.location and any(frame.own and frame.offset and not frame.function for frame in frames)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pytest_sanitize.errors import SanitizeError
-from pytest_sanitize.model import Finding, Report, Run, TestResult
+from pytest_sanitize.model import Report, Run
 from pytest_sanitize.textfile import read_text
 
 SCHEMA = 1
@@ -56,14 +56,6 @@ def to_data(value: object) -> Any:
 def from_data(model: type[_T], data: Any) -> _T:
     """The reverse of `to_data`. Unknown fields are ignored; anything else that does not fit raises Malformed."""
     return typing.cast(_T, _reader(model)(data))  # type: ignore[arg-type]
-
-
-def finding_from_data(data: Any) -> Finding:
-    return from_data(Finding, data)
-
-
-def result_from_data(data: Any) -> TestResult:
-    return from_data(TestResult, data)
 
 
 def dumps(report: Report) -> str:

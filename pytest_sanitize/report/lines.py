@@ -56,9 +56,13 @@ def plain(lines: Iterable[Line]) -> str:
 
 def show(lines: Iterable[Line], stream: TextIO) -> None:
     coloured = _wants_colour(stream)
-    for spans in lines:
-        stream.write("".join(_paint(span) if coloured else span.text for span in spans) + "\n")
-    stream.flush()
+    try:
+        for spans in lines:
+            stream.write("".join(_paint(span) if coloured else span.text for span in spans) + "\n")
+        stream.flush()
+    except BrokenPipeError:  # `| head` must cost neither the report files nor the exit status.
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def _paint(span: Span) -> str:

@@ -11,6 +11,7 @@ from pathlib import Path
 from pytest_sanitize.errors import SanitizeError
 from pytest_sanitize.model import Finding, Report, Run, TestResult
 from pytest_sanitize.report import json_file, pooling, shards
+from pytest_sanitize.symbols.grouping import unite
 
 GAPS = "merge"  # The name of the run that stands for what is missing.
 
@@ -51,7 +52,7 @@ def merge(reports: Mapping[str, Report], problems: Sequence[str] = ()) -> Report
     merged = Report(
         tuple(map(pooling.pool_runs, runs.values())),
         tuple(map(pooling.pool_results, results.values())),
-        tuple(map(pooling.pool_findings, findings.values())),
+        tuple(map(unite, findings.values())),
     )
     if gaps:
         stand_in = Run(GAPS, (), complete=False, status=1, problems=tuple(gaps))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from pytest_sanitize.model import FailureCount, Finding, Outcome, Run, TestResult
+from pytest_sanitize.model import FailureCount, Outcome, Run, TestResult
 from pytest_sanitize.report.overview import run_failed
 from pytest_sanitize.stats.interval import interval
 from pytest_sanitize.stats.verdict import verdict
@@ -18,18 +18,6 @@ _WORST_FIRST = (Outcome.FAILED, Outcome.ERROR, Outcome.XFAILED, Outcome.XPASSED,
 
 def _united(groups: Iterable[Iterable[_T]]) -> tuple[_T, ...]:
     return tuple(dict.fromkeys(item for group in groups for item in group))
-
-
-def pool_findings(findings: Sequence[Finding]) -> Finding:
-    """One defect as several jobs saw it. It fails if it failed in any of them."""
-    best = min(findings, key=lambda finding: (not finding.fails, finding.location is None))
-    return replace(
-        best,
-        count=sum(finding.count for finding in findings),
-        tests=_united(finding.tests for finding in findings),
-        notes=_united(finding.notes for finding in findings),
-        runs=_united(finding.runs for finding in findings),
-    )
 
 
 def pool_runs(runs: Sequence[Run]) -> Run:

@@ -14,7 +14,7 @@ _MOST_NAMED = 20
 
 
 def problems(runs: Sequence[Run]) -> Iterator[str]:
-    for (job, total), shards in _jobs(runs).items():
+    for (job, _, total), shards in _jobs(runs).items():
         present = {run.shard[0] for run in shards if run.shard}
         absent = (number for number in range(1, total + 1) if number not in present)
         if missing := [f"{number}/{total}" for number in itertools.islice(absent, _MOST_NAMED)]:
@@ -33,14 +33,14 @@ def problems(runs: Sequence[Run]) -> Iterator[str]:
 
 def notes(runs: Sequence[Run]) -> Iterator[str]:
     """No failure, since two machines need not build the same bytes from the same sources."""
-    for (job, _), shards in _jobs(runs).items():
+    for (job, _, _), shards in _jobs(runs).items():
         if len({run.code for run in shards}) > 1:
             yield f"{job}: its shards differ in binaries, Python sources or installed versions"
 
 
-def _jobs(runs: Sequence[Run]) -> dict[tuple[str, int], list[Run]]:
+def _jobs(runs: Sequence[Run]) -> dict[tuple[str, tuple[str, ...], int], list[Run]]:
     jobs = defaultdict(list)
     for run in runs:
         if run.shard:
-            jobs[run.job or ",".join(run.tools), run.shard[1]].append(run)
+            jobs[run.job or ",".join(run.tools), tuple(sorted(run.tools)), run.shard[1]].append(run)
     return jobs

@@ -7,7 +7,6 @@ from pytest_sanitize.report import phrases
 from pytest_sanitize.report.failure import brief_lines, finding_lines
 from pytest_sanitize.report.lines import Line, Span, line, plain, show
 from pytest_sanitize.report.overview import Defect
-from pytest_sanitize.report.phrases import headline
 from pytest_sanitize.report.summary import summary_lines
 
 __all__ = [
@@ -16,7 +15,6 @@ __all__ = [
     "brief_lines",
     "defect_lines",
     "finding_lines",
-    "headline",
     "line",
     "plain",
     "show",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from pytest_sanitize.model import Finding
@@ -13,12 +13,12 @@ def group(findings: Iterable[Finding]) -> list[Finding]:
     groups: dict[str | int, list[Finding]] = {}
     for index, finding in enumerate(findings):
         groups.setdefault(finding.fingerprint or index, []).append(finding)
-    return [members[0] if len(members) == 1 else _unite(members) for members in groups.values()]
+    return [members[0] if len(members) == 1 else unite(members) for members in groups.values()]
 
 
-def _unite(members: list[Finding]) -> Finding:
+def unite(members: Sequence[Finding]) -> Finding:
     # A defect fails the run if any sighting of it does, so that sighting speaks for the group.
-    first = next((member for member in members if member.fails), members[0])
+    first = min(members, key=lambda member: (not member.fails, member.location is None))
     return replace(
         first,
         count=sum(member.count for member in members),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pytest_sanitize.model import Finding
-from pytest_sanitize.symbols.grouping import group
+from pytest_sanitize.symbols.grouping import unite
 
 MOST_DEFECTS = 2000
 _MOST_TEXT = 3 << 20
@@ -19,7 +19,7 @@ class Tally:
 
     def add(self, finding: Finding) -> None:
         if first := self._defects.get(finding.fingerprint):
-            self._defects[finding.fingerprint] = group([first, finding])[0]
+            self._defects[finding.fingerprint] = unite([first, finding])
         elif len(self._defects) < MOST_DEFECTS and self._text < _MOST_TEXT:
             self._defects[finding.fingerprint] = finding
             self._text += len(finding.raw) + 40 * sum(len(stack.frames) for stack in finding.stacks)

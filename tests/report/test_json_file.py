@@ -8,6 +8,7 @@ from support.reports import HOSTILE, USE_AFTER_FREE, sample, with_text_everywher
 
 from pytest_sanitize import model
 from pytest_sanitize.errors import SanitizeError
+from pytest_sanitize.model import Finding, TestResult
 from pytest_sanitize.report import json_file
 
 SCHEMA = json.loads(Path(json_file.__file__).with_name("report.schema.json").read_text())
@@ -34,8 +35,8 @@ def test_the_schema_describes_every_field_of_the_model(name):
 
 def test_findings_and_results_cross_between_processes_as_plain_data():
     finding, result = json.loads(json.dumps(json_file.to_data([USE_AFTER_FREE, sample().tests[0]])))
-    assert json_file.finding_from_data(finding) == USE_AFTER_FREE
-    assert json_file.result_from_data(result) == sample().tests[0]
+    assert json_file.from_data(Finding, finding) == USE_AFTER_FREE
+    assert json_file.from_data(TestResult, result) == sample().tests[0]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -46,6 +49,7 @@ def test_all_shards_pass_together_although_some_are_empty_or_lack_proof(merge):
         ([shard(1), shard(1), shard(1)], "shards 2/3, 3/3 are missing"),
         ([shard(1, 10**12)], "more are missing"),
         ([shard(1, 2), shard(2, 3)], "shard 2/2 is missing"),
+        ([shard(1, 2), replace(shard(2, 2), runs=(replace(shard(2, 2).runs[0], tools=("tsan",)),))], "2/2 is missing"),
         ([shard(1, 2), shard(2, 2, selection="other")], "selected different tests"),
         ([shard(1, 2, commit="a"), shard(2, 2, commit="b")], "2 commits"),
         ([shard(1, 2, proof=False), shard(2, 2, proof=False)], "no shard loaded instrumented code"),
@@ -112,6 +116,16 @@ def test_merged_reports_that_overlap_are_no_pass(merge):
     merge(two, three, output="right.json")
     status, _, output = merge("left.json", "right.json")
     assert (status, "right.json shares runs" in output) == (1, True)
+
+
+def test_a_reader_that_stops_early_costs_neither_the_report_nor_the_status():
+    files.write_reports(hit(), ["0.json"])
+    closed, output = os.pipe()
+    os.close(closed)
+    command = [sys.executable, "-m", "pytest_sanitize", "merge", "0.json", "--report=merged.json"]
+    done = subprocess.run(command, stdout=output, stderr=subprocess.PIPE, text=True)
+    os.close(output)
+    assert (done.returncode, done.stderr, len(json_file.load(Path("merged.json")).findings)) == (1, "", 1)
 
 
 def test_baseline_entries_that_no_job_saw_are_listed(merge):

@@ -1,0 +1,22 @@
+"""Arguments that several verbs share."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+
+def add_report(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--report",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="PATH",
+        help="write a report: .json, .xml (JUnit), .sarif, .html or .md; repeatable",
+    )
+
+
+def add_report_and_verbose(parser: argparse.ArgumentParser) -> None:
+    add_report(parser)
+    parser.add_argument("-v", "--verbose", action="store_true", help="show every defect, frame and raw report")
