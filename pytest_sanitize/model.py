@@ -62,6 +62,7 @@ class Frame:
     offset: int | None = None  # An address within the calling instruction, as `module` numbers it. For symbolizers.
     own: bool = False  # In the project's own code.
     source: str | None = None  # The text of that line, for frames of own code.
+    alias: str | None = None  # A short name for a `file` in the cache: "ujson-5.1.0/lib/decoder.c".
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ class Location:
     function: str | None = None
     column: int | None = None
     excerpt: tuple[tuple[int, str], ...] = ()  # Numbered lines around `line`, so that a report needs no checkout.
+    alias: str | None = None  # As in a frame.
 
 
 @dataclass(frozen=True)

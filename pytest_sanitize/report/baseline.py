@@ -116,4 +116,5 @@ def _entry(finding: Finding, report: Report, reason: str) -> Entry:
             finding.fingerprint, finding.kind, file=min(finding.tests, default=""), tools=seen_by, reason=reason
         )
     source = dict(location.excerpt).get(location.line or 0, "").strip()
-    return Entry(finding.fingerprint, finding.kind, location.file, location.function or "", source, seen_by, reason)
+    file = location.alias or location.file
+    return Entry(finding.fingerprint, finding.kind, file, location.function or "", source, seen_by, reason)

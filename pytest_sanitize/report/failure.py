@@ -155,7 +155,9 @@ def _short_position(frame: Frame) -> str:
         function = qualified_name(function)
     # A runtime's own source is named by where its distribution built it.
     file = frame.file if frame.own or not frame.file else base_name(frame.file)
-    return phrases.position(replace(frame, function=function, file=file), _FUNCTION_WIDTH)
+    return phrases.position(
+        replace(frame, function=function, file=file, alias=frame.alias if frame.own else None), _FUNCTION_WIDTH
+    )
 
 
 def _row(frame: Frame, with_source: bool = False, times: int = 1) -> _Row:
@@ -195,7 +197,9 @@ def _table(rows: Sequence[_Row]) -> list[Line]:
 
 
 def _remarks(finding: Finding) -> list[Line]:
-    remarks = [("in process", finding.process), ("when", phrases.moment(finding))]
+    cached = finding.location and finding.location.alias and replace(finding.location, alias=None)
+    remarks = [("file", phrases.place(cached) if cached else "")]
+    remarks += [("in process", finding.process), ("when", phrases.moment(finding))]
     remarks += [("note", note) for note in finding.notes]
     if standing := phrases.standing(finding):
         remarks.append((standing, _STANDINGS[standing]))

@@ -54,7 +54,8 @@ def percent(rate: float) -> str:
 
 def place(where: Frame | Location) -> str:
     if where.file:
-        return f"{where.file}:{where.line}" if where.line else where.file
+        file = where.alias or where.file
+        return f"{file}:{where.line}" if where.line else file
     if isinstance(where, Frame) and where.module:
         module = where.module.rpartition("/")[2]
         return module if where.function or where.offset is None else f"{module}+{where.offset:#x}"
@@ -83,13 +84,16 @@ def tool_name(tool: str) -> str:
 def description(finding: Finding) -> str:
     """What follows the kind in a failure's first line."""
     message = finding.message.strip().partition("\n")[0]
+    repeated_kind = "[ -]".join(map(re.escape, finding.kind.split("-")))
+    message = re.sub(rf"(?i)^{repeated_kind}(?:: +|$)", "", message)
     tool = tool_name(finding.tool)
     return (f": {shorten(message, 400)}" if message else "") + (f" ({tool})" if tool else "")
 
 
-def headline(finding: Finding) -> str:
+def headline(finding: Finding, verdict: str = "") -> str:
     """One line for pytest's short summary, which is cut at the right: the kind and the line come first."""
     at = f" at {place(finding.location)}" if finding.location else ""
+    at += f" ({verdict})" if verdict else ""
     return printable(f"{finding.kind}{at}{description(finding)}").replace("##[", "##\\[")
 
 

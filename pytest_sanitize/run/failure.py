@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_sanitize.model import Finding
-from pytest_sanitize.report import terminal
+from pytest_sanitize.report import phrases, terminal
 from pytest_sanitize.run.publisher import Judgement
 
 
@@ -37,10 +37,9 @@ class Failure:
         self._findings = [finding for finding in judgement.findings if finding.fails]
         finding, result = self._findings[0], judgement.result
         place = finding.location
-        where = f" at {place.file}:{place.line}" if place else ""
-        verdict = f" ({result.verdict})" if result.runs > 1 else ""
+        verdict = str(result.verdict) if result.runs > 1 else ""
         path, line = (place.file, place.line) if place else (result.file, result.line)
-        self.reprcrash = Crash(path or "", line or 0, f"{finding.kind}{where}{verdict}: {finding.message}")
+        self.reprcrash = Crash(path or "", line or 0, phrases.headline(finding, verdict))
 
     def toterminal(self, writer: Any) -> None:
         write_lines(writer, self._lines(brief=True))

@@ -177,7 +177,8 @@ def _record_defects(connection: sqlite3.Connection, run: Run, findings: Iterable
     seen = (run.started or time.time(), run.commit)
     for finding in findings:
         place = finding.location
-        where = (_storable(place.file), place.line, _storable(place.function or "") or None) if place else (None,) * 3
+        file, function = (_storable(place.alias or place.file), _storable(place.function or "")) if place else ("", "")
+        where = (file or None, place and place.line, function or None)
         what = (finding.fingerprint, str(finding.tool), finding.kind, _storable(finding.message[:_MESSAGE_LENGTH]))
         connection.execute(
             "INSERT INTO defects VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (fingerprint) DO UPDATE SET"

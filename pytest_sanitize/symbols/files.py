@@ -22,6 +22,7 @@ class File:
     stable: str  # The same in every checkout.
     path: Path | None = None  # Where its text is.
     inside: bool = False  # Within the project.
+    alias: str | None = None  # Short, for a file that lies in the cache.
 
 
 class Files:
@@ -69,17 +70,24 @@ class Files:
         path = root / relative
         copy = next((mirror / relative for mirror in tree.mirrors if _is_file(mirror / relative)), None)
         if not _is_file(path):
-            return File(self._show(copy or path), relative.as_posix(), copy, inside=True)
+            return self._inside(tree, relative, copy or path, copy)
         # The build may have made this file anew, and left the user's stale one alone.
         regenerated = copy and path.suffix in (".c", ".cpp", ".cxx", ".cc") and self._is_generated(copy)
-        return File(self._show(path), relative.as_posix(), copy if regenerated else path, inside=True)
+        return self._inside(tree, relative, path, copy if regenerated else path)
 
     def _original(self, tree: SourceTree, relative: Path, copy: Path) -> File:
         if tree.root:
             for layout in ("", "src", "python", "lib"):
                 if _is_file(tree.root / layout / relative):
                     return self._in_root(tree, tree.root, layout / relative)
-        return File(self._show(copy), relative.as_posix(), copy if _is_file(copy) else None, inside=True)
+        return self._inside(tree, relative, copy, copy if _is_file(copy) else None)
+
+    def _inside(self, tree: SourceTree, relative: Path, named: Path, text: Path | None) -> File:
+        stable, shown = relative.as_posix(), self._show(named)
+        if tree.root and tree.cached:
+            return File(shown, stable, text, True, f"{tree.root.name}/{stable}")
+        only_in_cache = os.path.isabs(shown) and not (tree.root and named.is_relative_to(tree.root))
+        return File(shown, stable, text, True, stable if only_in_cache else None)
 
     def _is_generated(self, path: Path) -> bool:
         source = self.read(path)

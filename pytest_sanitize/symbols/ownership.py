@@ -37,7 +37,7 @@ class Placed:
     frame: Frame
     stable: str = ""  # Its file, as every checkout names it.
     path: Path | None = None  # Where that file can be read.
-    wrapper: bool = False  # Cython's argument parsing, which it files under the `def` line.
+    wrapper: bool = False  # Cython's way from Python into a function, which it files under the `def` line.
 
 
 class Ownership(Protocol):
@@ -57,8 +57,18 @@ class Ownership(Protocol):
 def _placed(frame: Frame, file: File, own: bool, files: Files) -> Placed:
     source = files.read(file.path) if own and file.path and frame.line else None
     text = source.line(frame.line) if source and frame.line else None
-    frame = replace(frame, file=file.shown, own=own, source=None if text is None else text.strip())
+    frame = replace(frame, file=file.shown, alias=file.alias, own=own, source=None if text is None else text.strip())
     return Placed(frame, file.stable, file.path if text is not None else None)
+
+
+def _without_wrappers(stack: Sequence[Placed]) -> list[Placed]:
+    """A wrapper stays own only where the error is in it, and not in the function that it leads to."""
+    return [
+        replace(placed, frame=replace(placed.frame, own=False))
+        if placed.wrapper and index and stack[index - 1].frame.file == placed.frame.file
+        else placed
+        for index, placed in enumerate(stack)
+    ]
 
 
 class _CythonLines:
@@ -84,7 +94,8 @@ class _CythonLines:
                 placed = _placed(replace(frame, line=line, column=None), origin, True, self._files)
                 source = self._files.read(placed.path) if placed.path else None
                 function = (source and source.scope(line)) or cython_name(frame.function or "") or "<module>"
-                wrapper = "__pyx_pw_" in (frame.function or "")
+                declares = (placed.frame.source or "").startswith("cpdef ") and "__pyx_pf_" in (frame.function or "")
+                wrapper = declares or "__pyx_pw_" in (frame.function or "")
                 return replace(placed, frame=replace(placed.frame, function=function), wrapper=wrapper)
         return _placed(frame, file, False, self._files)
 
@@ -142,12 +153,7 @@ class LiveOwnership:
         return _placed(frame, file, own and not glue, self._files)
 
     def review(self, stack: Sequence[Placed]) -> Sequence[Placed]:
-        return [
-            replace(placed, frame=replace(placed.frame, own=False))
-            if placed.wrapper and index and stack[index - 1].frame.function == placed.frame.function
-            else placed
-            for index, placed in enumerate(stack)
-        ]
+        return _without_wrappers(stack)
 
     @staticmethod
     def _linked_in(frame: Frame) -> bool:
@@ -182,6 +188,7 @@ class LogOwnership:
         return Placed(replace(frame, function=function, own=own), base_name(frame.file or ""))
 
     def review(self, stack: Sequence[Placed]) -> Sequence[Placed]:
+        stack = _without_wrappers(stack)
         frames = [placed.frame for placed in stack]
         flags = runtimes.runtime_flags(frames, [not frame.own for frame in frames])
         return [

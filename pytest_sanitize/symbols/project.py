@@ -15,6 +15,7 @@ class SourceTree:
     root: Path | None  # The user's files, as debug information names them.
     mirrors: tuple[Path, ...] = ()  # Copies of `root` and build directories, where generated sources lie.
     site: Path | None = None  # The unpacked wheel.
+    cached: bool = False  # `root` is an unpacked sdist.
 
 
 @dataclass(frozen=True)
@@ -25,5 +26,5 @@ class Project:
 
     @classmethod
     def of(cls, rootdir: Path, instrumented: Instrumented) -> Project:
-        trees = tuple(SourceTree(product.root, product.mirrors, product.site) for product in instrumented.products)
+        trees = tuple(SourceTree(each.root, each.mirrors, each.site, each.dependency) for each in instrumented.products)
         return cls(rootdir, trees, frozenset(binary.path for binary in instrumented.binaries))

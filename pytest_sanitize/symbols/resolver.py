@@ -75,7 +75,7 @@ class Resolver:
         if function and not (frame.file or "").endswith((".py", ".pyx", ".pxi", ".go", ".rs", ".m", ".mm", ".swift")):
             function = qualified_name(function)
         excerpt = source.excerpt(frame.line) if source and frame.line else ()
-        return Location(frame.file or "", frame.line, function, frame.column, excerpt)
+        return Location(frame.file or "", frame.line, function, frame.column, excerpt, frame.alias)
 
     def _place_stack(self, stack: Stack, tool: str) -> Sequence[Placed]:
         python = stack.role is Role.PYTHON or (tool == "faulthandler" and stack.role is Role.ERROR)

@@ -48,6 +48,29 @@ def test_only_verbose_shows_foreign_frames_the_raw_report_and_the_explanation(de
     assert detail not in shown(USE_AFTER_FREE)
 
 
+@pytest.mark.parametrize(
+    ("kind", "message", "headline"),
+    [
+        ("signed-integer-overflow", "signed integer overflow: 1 + 2", "signed-integer-overflow: 1 + 2 (UBSan)"),
+        ("stack-overflow", "stack-overflow", "stack-overflow (UBSan)"),
+        ("abort", "abort was called twice", "abort: abort was called twice (UBSan)"),
+    ],
+)
+def test_a_headline_says_its_kind_once(kind, message, headline):
+    assert shown(Finding("ubsan", kind, message)) == headline
+
+
+def test_a_file_in_the_cache_has_its_short_name_and_its_whole_path_once():
+    callers = (Frame("load", "/cache/1/zip-2.0/api.c", 9, own=True, alias="zip-2.0/api.c"),)
+    frames = (Frame("read", "/cache/1/zip-2.0/io.c", 5, own=True, alias="zip-2.0/io.c"), *callers)
+    location = Location("/cache/1/zip-2.0/io.c", 5, "read", alias="zip-2.0/io.c")
+    assert shown(Finding("asan", "segv", "", (Stack(Role.ERROR, frames),), location=location)).splitlines()[2:] == [
+        "zip-2.0/io.c:5 in read",
+        "  called from  zip-2.0/api.c:9 in load",
+        "file           /cache/1/zip-2.0/io.c:5",
+    ]
+
+
 def test_a_race_shows_both_accesses_and_where_the_threads_began():
     stacks = (
         Stack(Role.ERROR, (own("bump", "a.c", 5), own("work", "a.c", 9)), "thread T2"),
