@@ -8,15 +8,17 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 
-from pytest_sanitize.model import Finding, Role
+from pytest_sanitize.model import Finding, Role, Tool
 from pytest_sanitize.symbols.files import Files
 from pytest_sanitize.symbols.names import base_name, qualified_name
 from pytest_sanitize.symbols.ownership import Placed
+from pytest_sanitize.symbols.source import Source
 
 Stacks = Sequence[tuple[Role, Sequence[Placed]]]
 
 _ALLOCATOR = re.compile(r"alloc|dup$|(?:^|_|::)new(?:_|$)", re.IGNORECASE)
 _VARYING = re.compile(r"0x[0-9a-fA-F]+|\d+")
+_ACCESSES = ("misaligned-pointer-use", "null-pointer-use")  # UBSan's other checks are at an operator.
 _SYMMETRIC = ("data-race", "lock-order-inversion")
 
 
@@ -39,7 +41,7 @@ class Fingerprints:
         own = located(site)
         if finding.kind in _SYMMETRIC:  # Which side comes second is chance.
             sides = [located(stack)[:1] for role, stack in stacks if role in (Role.ERROR, Role.PREVIOUS)]
-            return sorted({self._line(placed) for side in sides for placed in side} | {self._line(own[0])})
+            return sorted({self._line(placed, True) for side in (*sides, own[:1]) for placed in side})
         if finding.kind == "memory-leak":
             return [self._line(placed) for placed in _allocation_path(site[site.index(own[0]) :])]
         if finding.kind == "stack-overflow":  # So is the line where the stack ran out...
@@ -47,19 +49,23 @@ class Fingerprints:
             return sorted(function for function, count in calls.items() if count > 2) or [self._function(own[0])]
         if finding.kind == "timeout":  # ...and the line where a loop was stopped.
             return [self._function(own[0])]
-        return [self._line(own[0])]
+        return [self._line(own[0], finding.tool != Tool.UBSAN or finding.kind in _ACCESSES)]
 
-    def _describe_line(self, placed: Placed) -> str:
-        source = self._files.read(placed.path) if self._files and placed.path else None
-        if source and placed.frame.line and source.line(placed.frame.line) is not None:
-            return f"{placed.stable}\n{source.identity(placed.frame.line)}"
-        return f"{placed.stable}\n{placed.frame.line}"
+    def _describe_line(self, placed: Placed, is_access: bool = False) -> str:
+        line = placed.frame.line or 0
+        if source := self._source(placed):
+            return f"{placed.stable}\n{source.statement_identity(line) if is_access else source.identity(line)}"
+        return f"{placed.stable}\n{line}"
 
     def _function(self, placed: Placed) -> str:
-        source = self._files.read(placed.path) if self._files and placed.path else None
-        if source and placed.frame.line and source.line(placed.frame.line) is not None:
-            return f"{placed.stable}\n{source.scope(placed.frame.line)}"
+        if source := self._source(placed):
+            return f"{placed.stable}\n{source.scope(placed.frame.line or 0)}"
         return f"{placed.stable}\n{qualified_name(placed.frame.function or '')}"
+
+    def _source(self, placed: Placed) -> Source | None:
+        """The frame's file, if it can be read and has the frame's line."""
+        source = self._files.read(placed.path) if self._files and placed.path else None
+        return source if source and source.line(placed.frame.line or 0) is not None else None
 
 
 def _allocation_path(stack: Sequence[Placed]) -> list[Placed]:

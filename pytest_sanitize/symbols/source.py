@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from pytest_sanitize.errors import SanitizeError
 from pytest_sanitize.textfile import MEGABYTE, read_text
@@ -21,6 +22,11 @@ _TOKEN = re.compile(
 )
 _COMMENT = re.compile(r"/\*.*?(?:\*/|$)|//.*|\s#\s.*")
 _CALL = re.compile(r"(?<![\w:~])([\w:~]+)\s*\(")
+_OPERATOR = re.compile(r"[\w:]*\boperator\s*(?:\(\)|[^\w\s(]+)(?=\s*\()")
+_CLASS = re.compile(r"\b(?:class|struct)\s+(\w+)")
+_LABEL = re.compile(r"\s*(?:case\b|\w+:)")
+_ALTERNATIVE = re.compile(r"\?|:(?!:)")
+_LONGEST_STATEMENT = 12
 _NOT_NAMES = ("__attribute__", "__declspec", "alignas", "decltype", "func", "PyAPI_FUNC")
 
 
@@ -55,6 +61,25 @@ class Source:
         before = zip(self._scopes[: number - 1], self.lines, strict=False)
         return f"{scope}\n{text}\n{sum(its_scope == scope and _essence(line) == text for its_scope, line in before)}"
 
+    def statement_identity(self, number: int) -> str:
+        """The same for all lines of a list of arguments or of a conditional expression.
+
+        gcc files a memory access there under the first line, and clang under the operand's own.
+        """
+        first = last = number
+        while self._continues(first) and number - first < _LONGEST_STATEMENT:
+            first -= 1
+        while self._continues(last + 1) and last - first < 2 * _LONGEST_STATEMENT:
+            last += 1
+        return self.identity(first) + "".join(map(_essence, self.lines[first:last]))
+
+    def _continues(self, number: int) -> bool:
+        if not 1 < number <= len(self.lines) or self.path.suffix in _INDENTED or not self.scope(number - 1):
+            return False
+        above, here = map(_essence, self.lines[number - 2 : number])
+        in_conditional = above.endswith(":") and not _LABEL.match(self.lines[number - 2], 0, 1000)
+        return above.endswith((",", "(", "?")) or in_conditional or bool(_ALTERNATIVE.match(here))
+
     @cached_property
     def _scopes(self) -> list[str]:
         return self._scopes_by_indentation() if self.path.suffix in _INDENTED else self._scopes_by_braces()
@@ -75,11 +100,12 @@ class Source:
 
     def _scopes_by_braces(self) -> list[str]:
         scopes = [""] * len(self.lines)
-        around: list[str] = []  # For each open brace, the function that it is in.
-        branches: list[list[str]] = []  # Each branch of an #if may open the same brace.
+        around: list[_Scope] = []  # One for each open brace.
+        branches: list[list[_Scope]] = []  # Each branch of an #if may open the same brace.
         header, position, line = "", 0, 0
         for token in _TOKEN.finditer(self.text):
-            current = around[-1] if around else ""
+            scope = around[-1] if around else _Scope()
+            current = scope.function
             if not current:
                 header = (header + self.text[position : token.start()])[-2000:]
             end = min(line + self.text.count("\n", position, token.end()), len(scopes) - 1)
@@ -87,7 +113,7 @@ class Source:
                 scopes[line : end + 1] = [current] * (end + 1 - line)
             line, position = end, token.end()
             if token["mark"] == "{":
-                around.append(current or _function_name(header))
+                around.append(scope if current else _opened_by(header, scope.classes))
             elif token["mark"] == "}":
                 del around[-1:]
             elif (directive := token["directive"] or "").startswith("if"):
@@ -103,10 +129,22 @@ class Source:
         return scopes
 
 
-def _function_name(header: str) -> str:
-    """The function that a brace after this text opens, if it opens one."""
+class _Scope(NamedTuple):
+    classes: str = ""  # "Outer::Inner::"
+    function: str = ""
+
+
+def _opened_by(header: str, classes: str) -> _Scope:
+    """The scope that a brace after this text opens, outside any function."""
     if re.search(r"\b(?:namespace|class|struct|union|enum)\b[^()]*$", header):
-        return ""
+        return _Scope(classes + "".join(f"{name}::" for name in _CLASS.findall(header)[-1:]))
+    name = _function_name(header)
+    return _Scope(classes, name and classes + name)
+
+
+def _function_name(header: str) -> str:
+    if operator := _OPERATOR.search(header):
+        return "".join(operator[0].split())
     calls = [call for call in _CALL.finditer(header) if call[1] not in _NOT_NAMES]
     if call := next((call for call in calls if not call[1].isupper()), None):
         return call[1]

@@ -32,6 +32,11 @@ int main(int argc, char **argv) {
     int sum = peek(block);
     sum += block[5];
     sum += block[5];
+    sum += abs(
+        block[6]);
+    sum += argc ?
+        block[7] :
+        0;
     kept = checked_alloc(1);
     kept = checked_alloc(2);
     free(block);
@@ -67,8 +72,8 @@ def fingerprints(findings):
 
 def test_lines_that_read_alike_and_leaks_through_one_wrapper_are_different_defects(twins):
     findings = live(*twins)
-    assert [finding.kind for finding in findings] == ["heap-buffer-overflow"] * 3 + ["memory-leak"] * 2
-    assert len(group(findings + live(*twins))) == 5
+    assert [finding.kind for finding in findings] == ["heap-buffer-overflow"] * 5 + ["memory-leak"] * 2
+    assert len(group(findings + live(*twins))) == 7
 
 
 def test_fingerprints_survive_another_checkout_another_compiler_and_edits(twins, tmp_path):
