@@ -22,6 +22,12 @@ if TYPE_CHECKING:
 
 LEAK, UNINITIALISED = "memory-leak", "uninitialised-value"
 _LEFT_OUT_LIMIT = 200
+# For each signal, the kinds that make it certain. Any other known finding must not excuse a crash on its line.
+_CAUSES = {
+    "segv": ("invalid-read", "invalid-write", "invalid-jump", "null-pointer-use", "invalid-null-argument"),
+    "bus": ("invalid-read", "invalid-write"),
+    "fpe": ("integer-divide-by-zero", "signed-integer-overflow"),
+}
 # Options that a command must repeat to build and load the same code, and find the same.
 _SHAPING = ("source", "build", "import", "cflags", "config-setting", "build-isolation", "native", "configure", "preset",
             "native-arg", "timeout", "leaks", "orphans", "suppressions", "valgrind-option")  # fmt: skip
@@ -78,7 +84,7 @@ class Triage:
     def leave_out(self, what: str, finding: Finding | None, test: str | None) -> None:
         frames = finding.stacks[0].frames[:4] if finding and finding.stacks else ()
         places = dict.fromkeys(frame.function or Path(frame.module or "?").name for frame in frames)
-        entry = f"{test or 'no test'}: {what}{f' ({chr(44).join(places)})' if places else ''}"
+        entry = f"{test or 'no test'}: {what}" + (f" ({','.join(places)})" if places else "")
         if entry not in self.left_out and len(self.left_out) >= _LEFT_OUT_LIMIT:
             entry = "others"
         self.left_out[entry] = self.left_out.get(entry, 0) + 1
@@ -100,7 +106,9 @@ class Triage:
                     *filter(None, [finding.stack(Role.PYTHON)]),
                 )
                 finding = replace(finding, stacks=stacks, location=whole.location, fingerprint=whole.fingerprint)
-            if _is_consequence(finding, judged):
+            if cause := _cause_of(finding, judged):
+                if not cause.fails:  # It stays, as one more sighting, to show that the test was killed.
+                    judged.append(replace(cause, kind=finding.kind, tool=finding.tool))
                 continue
             known = self.baseline is not None and self.baseline.knows(finding)
             notes = [
@@ -155,10 +163,13 @@ def _installed_binaries() -> list[Path]:
     return [path.resolve() for directory in filter(None, sites) for path in Path(directory).rglob("*.so*")]
 
 
-def _is_consequence(finding: Finding, earlier: list[Finding]) -> bool:
+def _cause_of(crash: Finding, earlier: list[Finding]) -> Finding | None:
     """Valgrind and UBSan report a bad access and let it happen. The crash on that line is the same defect."""
-    place = finding.location and (finding.location.file, finding.location.line)
-    places = [each.location and (each.location.file, each.location.line) for each in earlier if each.fails]
-    return (
-        finding.kind in ("segv", "fpe", "bus") and finding.tool != Tool.ASAN and place is not None and place in places
-    )
+    if crash.tool == Tool.ASAN or crash.location is None:
+        return None
+    causes = (each for each in earlier if each.kind in _CAUSES.get(crash.kind, ()))
+    return next((each for each in causes if _line_of(each) == _line_of(crash)), None)
+
+
+def _line_of(finding: Finding) -> tuple[str, int | None] | None:
+    return (finding.location.file, finding.location.line) if finding.location else None

@@ -17,7 +17,8 @@ PYTEST_ARGUMENTS = ["--", "-q", "-p", "pytest_sanitize.plugin", "--sanitize-reru
 SOURCE = """\
 #include <Python.h>
 static PyObject *twice(PyObject *self, PyObject *number) { return PyLong_FromLong((int)PyLong_AsLong(number) * 2); }
-static PyMethodDef methods[] = {{"twice", twice, METH_O, NULL}, {NULL}};
+static PyObject *share(PyObject *self, PyObject *number) { return PyLong_FromLong(12 / PyLong_AsLong(number)); }
+static PyMethodDef methods[] = {{"twice", twice, METH_O, NULL}, {"share", share, METH_O, NULL}, {NULL}};
 static PyModuleDef module = {PyModuleDef_HEAD_INIT, "doubler", NULL, -1, methods};
 PyMODINIT_FUNC PyInit_doubler(void) { return PyModule_Create(&module); }
 """
@@ -30,12 +31,16 @@ def quick_pytest(monkeypatch, tmp_path_factory):
     Path("pytest.ini").write_text("[pytest]\nsanitize_build_isolation = off\n")
 
 
-def test_a_failing_matrix_passes_once_its_findings_are_in_a_baseline(monkeypatch, capfd):
+def write_doubler(call):
     Path("doubler.c").write_text(SOURCE)
     Path("setup.py").write_text(
         "from setuptools import *\nsetup(name='d', ext_modules=[Extension('doubler', ['doubler.c'])])"
     )
-    Path("test_doubler.py").write_text("import doubler\ndef test_large():\n    doubler.twice(2**30)\n")
+    Path("test_doubler.py").write_text(f"import doubler\ndef test_it():\n    doubler.{call}\n")
+
+
+def test_a_failing_matrix_passes_once_its_findings_are_in_a_baseline(monkeypatch, capfd):
+    write_doubler("twice(2**30)")
     monkeypatch.setenv("GITHUB_ACTIONS", "true")
 
     assert main(["matrix", "--report=all.md", "none", "--report", "all.json", "ubsan", *PYTEST_ARGUMENTS]) == 1
@@ -48,6 +53,16 @@ def test_a_failing_matrix_passes_once_its_findings_are_in_a_baseline(monkeypatch
 
     assert main(["baseline", "all.json", "--output=known.json"]) == 0
     assert main(["matrix", "ubsan", *PYTEST_ARGUMENTS, "--sanitize-baseline=known.json"]) == 0
+
+
+def test_the_crash_that_a_known_finding_leads_to_is_known_too():
+    write_doubler("share(0)")
+    assert main(["matrix", "ubsan", "--report=all.json", *PYTEST_ARGUMENTS]) == 1
+    assert main(["baseline", "all.json", "--output=known.json"]) == 0
+    assert main(["matrix", "ubsan", "--report=all.json", *PYTEST_ARGUMENTS, "--sanitize-baseline=known.json"]) == 0
+    report = json_file.load(Path("all.json"))
+    assert [(finding.kind, finding.known) for finding in report.findings] == [("integer-divide-by-zero", True)]
+    assert report.tests[0].outcome == "xfailed"
 
 
 def test_a_run_that_cannot_start_fails_the_matrix_and_the_next_one_still_runs():

@@ -1,11 +1,8 @@
 """Names of functions, from symbols and from source text."""
 
-from pathlib import Path
-
 import pytest
 
 from pytest_sanitize.symbols.names import Demangler, cython_name, qualified_name
-from pytest_sanitize.symbols.source import Source
 
 
 @pytest.mark.parametrize(
@@ -32,26 +29,3 @@ def test_cython_symbols_lose_their_scopes(symbol, name):
 
 def test_rust_symbols_lose_their_escapes_and_hash():
     assert Demangler().readable("shop::Cart$LT$T$GT$::add::h0123456789abcdef") == "shop::Cart<T>::add"
-
-
-def test_the_function_around_a_line_is_found_whatever_braces_surround_it():
-    text = """\
-extern "C" { namespace shop {
-struct Cart { int size() const {
-    mark("}"); /* Cart } */
-} };
-#if OLD
-static int EXPORT(int) add(int a) {
-#else
-static int add(long a) {
-#endif
-    auto f = [] { mark('}'); };
-}
-TEST(Cart, Empty) {
-    mark();
-}
-} }
-"""
-    source = Source(Path("cart.cc"), text)
-    marked = [number for number, line in enumerate(source.lines, 1) if "mark" in line]
-    assert [source.scope(number) for number in marked] == ["size", "add", "TEST(Cart,Empty)"]

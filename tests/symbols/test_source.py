@@ -11,6 +11,29 @@ def source(text):
     return Source(Path("a.cc"), text)
 
 
+def test_the_function_around_a_line_is_found_whatever_braces_surround_it():
+    text = """\
+extern "C" { namespace shop {
+struct Cart { int size() const {
+    mark("}"); /* Cart } */
+} };
+#if OLD
+static int EXPORT(int) add(int a) {
+#else
+static int add(long a) {
+#endif
+    auto f = [] { mark('}'); };
+}
+TEST(Cart, Empty) {
+    mark();
+}
+} }
+"""
+    source = Source(Path("cart.cc"), text)
+    marked = [number for number, line in enumerate(source.lines, 1) if "mark" in line]
+    assert [source.scope(number) for number in marked] == ["Cart::size", "add", "TEST(Cart,Empty)"]
+
+
 def test_a_method_is_known_by_its_class_so_a_twin_above_it_changes_nothing():
     ring = f"template <class T> struct Ring : Base {{\n{METHOD}}};\n"
     edited = source(f"class Stack {{\n{METHOD}}};\n{ring}")
