@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import warnings
 import zipfile
@@ -87,11 +88,18 @@ def build_wheel(
             return Wheel(Path(builder.build("wheel", output, settings)), tuple(asked_for or ()))
     except build.BuildBackendException as error:
         if isinstance(error.exception, SanitizeError):
-            raise error.exception from None
+            raise _with_remedy(error.exception, request.isolated) from None
         detail = str(error.exception).strip().rpartition("\n")[2]
         raise SanitizeError(f"building {name} failed: {error}: {detail}\n  full log: {log}", remedy) from None
     except build.BuildException as error:
         raise SanitizeError(f"cannot build {name}: {error}", "mend [build-system] in its pyproject.toml") from None
+
+
+def _with_remedy(error: SanitizeError, isolated: bool) -> SanitizeError:
+    if isolated and (missing := re.search(r"No module named '(\w+)", error.cause)):
+        remedy = f"declare {missing[1]} in [build-system], or install it and pass --sanitize-build-isolation=off"
+        return SanitizeError(error.cause, remedy)
+    return error
 
 
 def unpack(wheel: Path, entry: Path) -> None:

@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from pytest_sanitize import keeper
@@ -23,6 +24,7 @@ _COMPILER_ERROR = re.compile(
     r":\d+(:\d+)?: (fatal )?error\b|^\S+: (fatal )?error: (?!command )|undefined reference to|ld(\.\w+)?: cannot find"
     r"|^Error compiling Cython file|^CMake Error|:\d+:\d+: ERROR: "
 )
+_SEQUEL = re.compile(r"Traceback \(most|ninja: |error: [Cc]ommand |\[\d+/\d+\] |\*{10}|g?make(\[\d+\])?: ")
 _ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
@@ -118,8 +120,19 @@ def error_excerpt(output: str) -> str:
     """The compiler's first error and the lines that show it; failing that, the end of the output."""
     lines = [line.rstrip() for line in _ESCAPES.sub("", output).splitlines() if line.strip()]
     first = next((index for index, line in enumerate(lines) if _COMPILER_ERROR.search(line)), None)
-    shown = lines[-12:] if first is None else lines[first : first + 14]
-    if first is not None:
-        sequel = re.compile(r"Traceback \(most|ninja: |error: [Cc]ommand |\[\d+/\d+\] |\*{10}|g?make(\[\d+\])?: ")
-        shown = shown[: next((index for index, line in enumerate(shown) if index and sequel.match(line)), None)]
+    if first is None:
+        shown = _last_words(lines)
+    else:
+        shown = [lines[first], *takewhile(lambda line: not _SEQUEL.match(line), lines[first + 1 : first + 14])]
     return "\n".join(f"    {line[:300]}" for line in shown) or "    (no output)"
+
+
+def _last_words(lines: list[str]) -> list[str]:
+    """Of a traceback, the last frame. One that only says that a child failed gives way to the child's output."""
+    start = max((index for index, line in enumerate(lines) if line.startswith("Traceback (most")), default=None)
+    if start is None:
+        return lines[-12:]
+    if "CalledProcessError" in lines[-1] and start:
+        return [*_last_words(lines[:start]), lines[-1]]
+    frame = max((index for index in range(start, len(lines)) if lines[index].startswith('  File "')), default=start)
+    return lines[frame:][-12:]

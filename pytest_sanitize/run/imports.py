@@ -36,21 +36,27 @@ class InstrumentedFinder:
         self._modules = modules
         self._packages = packages
         self._note_loaded = note_loaded
+        # Plain libraries at the top of a wheel, which its Python code finds beside itself, or with `find_spec`.
+        sites = {site for site, _, _ in packages.values()}
+        shared = ((file.partition(".")[0], site) for site in sites for file in os.listdir(site) if file.endswith(".so"))
+        self._loose = {name: site for name, site in shared if name not in modules}
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         if name in self._modules:
             return self._native(name, self._modules[name])
         *parents, _ = parts = name.split(".")
         if parts[0] not in self._packages:
-            return None
+            return PathFinder.find_spec(name, [self._loose[name]]) if name in self._loose else None
         site, whole, libraries = self._packages[parts[0]]
         if any(os.path.exists(os.path.join(site, *parts[:count], "__init__.py")) for count in range(1, len(parts))):
             return self._unbuilt(name, path) if os.path.isdir(os.path.join(site, *parents)) else None
         built = PathFinder.find_spec(name, [os.path.join(site, *parents)])
         if built is None or built.origin is None:
             return None  # A namespace, which other distributions share. Each package in it comes here again.
+        if whole or site in self._loose.values():
+            return built
         own = [library for library in libraries if library.startswith("/".join([*parts, ""]))]
-        return built if whole or not self._usual_will_do(name, path, own) else None
+        return None if self._usual_will_do(name, path, own) else built
 
     def find_distributions(self, context: DistributionFinder.Context | None = None) -> Iterable[Distribution]:
         return _distributions((site for site, whole, _ in self._packages.values() if whole), context)

@@ -80,3 +80,11 @@ def test_a_long_step_shows_what_it_is_doing(tmp_path, monkeypatch):
 def test_a_failed_step_is_explained(tmp_path, command, cause):
     with pytest.raises(SanitizeError, match=cause):
         process.run_logged(command, tmp_path, os.environ, tmp_path / "log", "building x", print)
+
+
+def test_a_child_s_error_is_shown_and_not_its_parent_s_traceback(tmp_path):
+    (tmp_path / "child.py").write_text("{}['key']")
+    command = [sys.executable, "-c", "import subprocess, sys; subprocess.check_call([sys.executable, 'child.py'])"]
+    with pytest.raises(SanitizeError, match="KeyError: 'key'") as caught:
+        process.run_logged(command, tmp_path, os.environ, tmp_path / "log", "building x", print)
+    assert "subprocess.py" not in caught.value.cause

@@ -83,6 +83,11 @@ def test_unreachable_build_requirements_suggest_no_isolation(needy, index):
     assert "--sanitize-build-isolation=off" in needy.refusal(isolated=True).remedy
 
 
+def test_a_module_that_the_build_lacks_is_named(tmp_path):
+    checkout = Checkout.of(tmp_path, {**PLAIN, "backend.py": "def build_wheel(*arguments): import iniconfig"})
+    assert "declare iniconfig in [build-system]" in checkout.refusal(isolated=True).remedy
+
+
 @pytest.mark.parametrize("installer", ["uv", "bundled pip"])
 def test_an_environment_needs_neither_pip_nor_setuptools(needy, tmp_path, cache_directory, installer):
     import build

@@ -98,6 +98,16 @@ def test_a_library_that_ctypes_opens_is_the_instrumented_one(checkout):
     assert result.places() == [("global-buffer-overflow", 2)], result
 
 
+@pytest.mark.parametrize("way", ["importlib.util.find_spec('libplain').origin", "pkg.__path__[0] + '/../libplain.so'"])
+def test_so_is_one_at_the_top_of_the_wheel(checkout, way):
+    back_end = PROJECT["backend.py"].replace("wheel.write(name)", "wheel.write(name, RENAMED.get(name))")
+    (checkout.root / "backend.py").write_text(f"{back_end}RENAMED = {{{STALE!r}: 'libplain.so'}}")
+    (checkout.root / "src/fast.c").write_text("int table[2];\nint look_up(int index) { return table[index]; }\n")
+    test = f"import ctypes, importlib.util, os, pkg\ndef test_one(): ctypes.CDLL(os.path.realpath({way}, strict=True))"
+    result = checkout.write(test + ".look_up(2)", prelude="").run("asan")
+    assert result.places() == [("global-buffer-overflow", 2)], result
+
+
 def test_a_dependency_in_a_namespace_comes_whole_from_its_sdist(suite, tmp_path):
     back_end = PROJECT["backend.py"].replace("wheel.write(name)", "wheel.write(name, 'space/' + name)")
     Checkout.of(tmp_path, {**PROJECT, "backend.py": back_end, "pkg/__init__.py": "VERSION = 1"}, "pkg-1.0")
