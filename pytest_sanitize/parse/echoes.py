@@ -25,6 +25,8 @@ def join(first: Finding, second: Finding) -> Finding | None:
         return replace(first, raw=raw) if fatal_access else None
     if first.tool == second.tool == "rust" and second.message.startswith(CONSEQUENCES):
         return replace(first, raw=raw)
+    if first.tool == second.tool == "gdb" and first.kind == second.kind and "Fatal Python error" in first.raw:
+        return replace(first, raw=raw)  # faulthandler raises the signal again, and gdb stops again.
     aborts = first.tool in _ABORTING or first.kind in ("check-failed", "abort")
     if first.tool != second.tool or first.kind == "check-failed":
         if second.kind == UNNAMED_SIGNAL and (aborts or first.kind in SIGNAL_KINDS) and first.tool != "faulthandler":

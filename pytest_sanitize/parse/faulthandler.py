@@ -11,7 +11,8 @@ _TITLE = re.compile(
     r"(?P<who>Current thread's C stack trace|Current thread|Thread|Stack)"
     r"(?P<name> 0x[0-9a-fA-F]+(?: \[.{0,80}\])?)?(?: \(most recent call first|(?<=[0-9a-f]{8}):$)"
 )
-_FRAME = re.compile(r'File "(.{0,1000}?)", line (\d{1,9}|\?\?\?) in(?: (\S.*)|$)')  # Markdown eats `<module>`.
+_FRAME = re.compile(r'File "(.{0,1000}?)", ?line ?(\d{1,9}|\?\?\?) ?in(?: (\S.*)|$)')  # Markdown eats `<module>`.
+_BROKEN_FRAME = re.compile(r'^\s*File "[^"]*(?:"[, line\d]*)?$')
 _C_FRAME = re.compile(r'Binary file "(.{0,1000}?)"(?:, at (\w*)\+0x([0-9a-f]{1,16}))?')
 _ASIDE = re.compile(r"\s*(?:<no Python frame>|<tstate is freed>|Garbage-collecting|\.\.\.$|Python runtime state:)")
 _ESCAPE = re.compile(r"\\(x[89a-f][0-9a-f]|u[0-9a-f]{4}|U000[0-9a-f]{5})")
@@ -39,8 +40,15 @@ class Dump:
         self._stacks: list[OpenStack] = []
         self._current: OpenStack | None = None
         self._open: OpenStack | None = None
+        self._unfinished = ""  # The start of a frame that a terminal broke within its path.
 
     def take(self, text: str) -> bool:
+        if self._unfinished and not _FRAME.search(text):
+            text = self._unfinished + text
+        self._unfinished = ""
+        if self._open and _BROKEN_FRAME.search(text) and not _FRAME.search(text):
+            self._unfinished = text if len(text) < 1000 else ""
+            return True
         if ("(most recent" in text or text.endswith(":")) and (title := _TITLE.search(text)):
             if title["who"].endswith("trace"):
                 self._open = OpenStack(Role.THREAD, "C stack")

@@ -14,7 +14,7 @@ _COLOUR = re.compile(
     r"|(?:\^\[|\\x1[bB]|\\u001[bB]|\\033|\\e|#033|ESC|[\u241b\ufffd\u2190])?\[\d{1,3}(?:;\d{1,3}){0,6}m(?!s\])"
 )
 # GitHub turns `#3` into a link to an issue, and its log viewer puts a link to each line into copied text.
-_ISSUE_LINK = re.compile(r"\[(#\d{1,4})\]\(https?://[^\s)]{1,300}\)")
+_LINK = re.compile(r"\[([^\[\]]{1,300})\]\(https?://[^\s)]{1,300}\)")
 _LINE_LINK = re.compile(r"\[\d{1,7}\]\(https?://[^\s)]{1,300}\)")
 # Trackers that import a thread escape it, and put a zero-width space into `#3` so that it links nowhere.
 _ENTITY = re.compile(r"&(?:lt|gt|amp|quot|apos|nbsp|#\d{2,5}|#x[0-9a-f]{2,4});")
@@ -75,7 +75,7 @@ def clean(text: str) -> str:
     if "[" in text:
         text = _COLOUR.sub("", text)
         if "](http" in text:
-            text = _LINE_LINK.sub("", _ISSUE_LINK.sub(r"\1", text))
+            text = _LINK.sub(r"\1", _LINE_LINK.sub("", text))
         if "[repeated " in text:
             text = _RAY_REPEATS.sub("", text)
     text = _without_markup(text.replace("\0", "").rstrip())
@@ -83,6 +83,9 @@ def clean(text: str) -> str:
 
 
 def _without_markup(text: str) -> str:
+    text = text.removesuffix("^M")  # A CR, as an editor shows it.
+    if text.endswith(("|", "\u2502")) and text[0] == text[-1]:  # The borders of a table or a panel.
+        text = text[1:-1].removeprefix(" ").rstrip()
     if text.endswith(">"):
         text = _MARKUP_AT_END.sub("", text)
     if "&" in text and "</" not in text:  # Valgrind's XML keeps its entities.

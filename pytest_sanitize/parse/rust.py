@@ -51,7 +51,8 @@ class RustReader(Reader):
 
     def _message_line(self, text: str) -> None:
         self._seen += 1
-        if self._quoted and (end := _OLD_END.search(text)):
+        if self._quoted and (ends := list(_OLD_END.finditer(text))):
+            end = ends[-1]  # The message may quote a position too.
             self._state(end[1])
             text, self._in_message = text[: end.start()], False
         if text.strip() and len(self._lines) < _MOST_MESSAGE_LINES:

@@ -77,9 +77,13 @@ def unexplained(report: Report) -> list[TestResult]:
     ]
 
 
+def _stands_in(run: Run) -> bool:
+    """For reports that `merge` did not get."""
+    return bool(run.problems and not run.tools)
+
+
 def run_problems(run: Run) -> tuple[str, ...]:
-    stands_in = run.problems and not run.tools  # For reports that `merge` did not get.
-    if run.complete or stands_in:
+    if run.complete or _stands_in(run):
         return run.problems
     return ("the run is incomplete: it stopped before all its tests had run", *run.problems)
 
@@ -131,6 +135,8 @@ def totals(report: Report) -> str:
         parts.append(f"{counted(len(clean), 'test')} clean")
     if any(binary.instrumented for run in report.runs for binary in run.binaries):
         parts.append(f"{counted(len(loaded_binaries(report)), 'instrumented binary', 'instrumented binaries')} loaded")
+    if any(map(_stands_in, report.runs)):
+        parts.append("not all results are here")
     return "; ".join(parts)
 
 

@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 
-from pytest_sanitize.model import Report
+from pytest_sanitize.model import Finding, Report
 from pytest_sanitize.report import overview, phrases
 from pytest_sanitize.report.lines import Line, Span, block, line, printable
 
@@ -32,7 +32,7 @@ def _defect_lines(report: Report, most_names: int) -> list[Line]:
     defects = overview.defects(report)
     jobs = {run.name: run.job or run.name for run in report.runs if run.tools}
     kinds = _padded([defect.finding.kind for defect in defects])
-    places = _padded([phrases.whereabouts(defect.finding) for defect in defects])
+    places = _padded(_places([defect.finding for defect in defects]))
     amounts = [defect.reach.partition(" ") for defect in defects]
     digits = max((len(number) for number, _, _ in amounts if number[0].isdigit()), default=0)
     reaches = _padded([f"{number:>{digits}} {unit}" for number, _, unit in amounts])
@@ -46,6 +46,17 @@ def _defect_lines(report: Report, most_names: int) -> list[Line]:
         rest = f"  {place}   {reach}  {'; '.join(filter(None, remarks))}".rstrip()
         lines.append(line(Span(kind, ("red" if finding.fails else "yellow",)), rest))
     return lines
+
+
+def _places(findings: Sequence[Finding]) -> list[str]:
+    """Leaks through one allocation wrapper have one location, so their callers tell them apart."""
+    alike = Counter((finding.kind, phrases.whereabouts(finding)) for finding in findings)
+    places = []
+    for finding in findings:
+        place = phrases.whereabouts(finding)
+        own = [frame for stack in finding.stacks[:1] for frame in stack.frames if frame.own and frame.line]
+        places.append(f"{place} from {phrases.place(own[1])}" if alike[finding.kind, place] > 1 and own[1:] else place)
+    return places
 
 
 def _padded(cells: Sequence[str]) -> list[str]:

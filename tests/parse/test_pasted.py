@@ -87,6 +87,9 @@ def test_each_form_reads_the_same_behind_any_prefix(name):
         pytest.param(lambda text: re.sub(r"(?m)(#\d .*\d)$", r"**\1**", text), id="bold frames"),
         pytest.param(lambda text: re.sub(r"(?m)(:\d+)$", r"\1  <--- here", text), id="annotated"),
         pytest.param(lambda text: "\n".join(map(docker_record, text.splitlines(True))), id="Docker's JSON"),
+        pytest.param(lambda text: re.sub(r"(?m)^(.+)$", "\u2502 \\1   \u2502", text), id="in a panel"),
+        pytest.param(lambda text: text.replace("\n", "^M\n"), id="CR spelled out"),
+        pytest.param(lambda text: re.sub(r"\w+\.cc:\d+", r"[\g<0>](https://example.org/x)", text), id="linked lines"),
         pytest.param(lambda text: "tests/test_a.py::test_b[x y] " + text.lstrip(), id="begins in mid-line"),
     ],
 )
@@ -96,7 +99,7 @@ def test_pasting_damage_changes_no_finding(name, damage):
 
 
 @pytest.mark.parametrize("width", range(64, 112, 3))
-@pytest.mark.parametrize("name", ["asan", "valgrind with base names"])
+@pytest.mark.parametrize("name", ["asan", "valgrind with base names", "faulthandler under xdist"])
 def test_hard_wrapped_frames_are_joined(name, width):
     expected, text = FORMS[name]
     wrapped = [line[start : start + width] for line in text.splitlines() for start in range(0, len(line) or 1, width)]
@@ -137,6 +140,7 @@ def test_a_report_whose_line_ends_became_spaces_is_unfolded(name):
         ("==1==ERROR: AddressSanitizer: breakpoint on unknown address 0xba\n#0 0x1 in f a.c:3", "asan trap a.c:3"),
         ("a.c:3:5: runtime error: signed integer\noverflow: 1 + 2147483647", "ubsan signed-integer-overflow a.c:3"),
         ("a.c:?: runtime error: shift exponent 32 is too large", "ubsan invalid-shift-exponent"),
+        ("thread 'main' panicked at 'at 'x', old.rs:9 it broke', src/lib.rs:3:9", "rust panic lib.rs:3"),
         ("Fatal Python error: (pygame parachute) Segmentation Fault", "faulthandler segv"),
     ],
 )

@@ -155,6 +155,13 @@ def test_a_gdb_session_is_one_finding(bug, command, kind):
     assert finding.location.function == "main"
 
 
+def test_a_crash_that_faulthandler_raises_again_under_gdb_is_one_finding():
+    python = (sys.executable, "-X", "faulthandler", "-c", "import ctypes; ctypes.string_at(0)")
+    text = output("gdb", "-nx", "-batch", "-readnever", "-ex", "run", "-ex", "continue", "--args", *python)
+    assert text.count("received signal SIGSEGV") == 2
+    assert [(finding.tool, finding.kind) for finding in parse_text(text)] == [("gdb", "segv")]
+
+
 def test_an_uncaught_exception_keeps_its_type_and_text(tmp_path):
     source = tmp_path / "throw.cc"
     source.write_text('#include <stdexcept>\nint main() { throw std::range_error("Check failed: too far"); }')

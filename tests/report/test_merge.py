@@ -74,6 +74,7 @@ def test_a_bad_file_fails_the_merge_and_the_good_ones_are_still_reported(merge, 
     Path("bad.json").write_text(content)
     status, report, output = merge(shard(1, 1), "bad.json")
     assert (status, len(report.tests), "bad.json is" in output) == (1, 1, True)
+    assert output.splitlines()[0].endswith("; not all results are here")
 
 
 def test_a_defect_appears_once_with_the_jobs_that_saw_it_and_fails_if_any_did_not_know_it(merge):

@@ -71,6 +71,15 @@ def test_a_file_in_the_cache_has_its_short_name_and_its_whole_path_once():
     ]
 
 
+def test_leaks_through_one_wrapper_are_listed_with_their_callers():
+    def leak(line):
+        stack = Stack(Role.ERROR, (own("xmalloc", "mem.c", 4), own("load", "a.c", line)))
+        return Finding("lsan", "memory-leak", "", (stack,), location=Location("mem.c", 4), fingerprint=str(line))
+
+    rows = summary(Report(findings=(leak(7), leak(9)))).splitlines()[1:]
+    assert rows == [f"memory-leak  mem.c:4 from a.c:{line}   1 time" for line in (7, 9)]
+
+
 def test_a_race_shows_both_accesses_and_where_the_threads_began():
     stacks = (
         Stack(Role.ERROR, (own("bump", "a.c", 5), own("work", "a.c", 9)), "thread T2"),

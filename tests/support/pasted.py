@@ -225,7 +225,7 @@ Thread 0x00007f03 (most recent call first):
 
 Current thread 0x00007f02 (most recent call first):
   File "/usr/lib/python3.11/ctypes/__init__.py", line 519 in string_at
-  File "/app/tests/test_io.py", line 12 in test_read
+  File "/home/builder/work/shop/shop/packages/storage/tests/integration/backends/test_io.py", line 12 in test_read
 """,
     ),
     "old glibc": (

@@ -25,6 +25,7 @@ from pytest_sanitize.symbols.runtimes import is_runtime
         ("_M_find_node", "hashtable.h", True),
         ("find_node", "hashtable.h", False),
         ("_mm_loadu_si128", "emmintrin.h", True),
+        ("ffi_call_unix64", "../src/x86/unix64.S", True),
         ("alloc", "alloc.c", False),
         ("thread", "thread.c", False),
         ("start", "engine.c", False),
