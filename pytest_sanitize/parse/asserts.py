@@ -13,7 +13,8 @@ _TEST, _FILE, _LINE = r"(?P<test>.{1,1000}?)", r"(?P<file>.{1,500}?)", r"(?P<lin
 _WORDINGS = (
     (
         None,
-        rf"(?<=[A-Za-z+]):{_LINE}: (?:(?P<function>[^`]{{1,2000}}?):? )??(?:Assertion|libc\+\+ Hardening assertion) "
+        rf"(?<=[A-Za-z+]):{_LINE}: (?=.{{1,3100}}? failed)(?:(?P<function>[^`]{{1,2000}}?):? )??"
+        r"(?:Assertion|libc\+\+ Hardening assertion) "
         rf"(?P<quote>[`'\"\u2018]?){_TEST}['`\"\u2019]? failed(?:\.|$|: )",
     ),
     (None, rf"(?<=[A-Za-z+]):{_LINE}: assertion (?!['(]){_TEST} failed: "),  # libc++; GLib's only warns, in quotes.

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from pytest_sanitize.model import Finding
 from pytest_sanitize.parse import echoes
-from pytest_sanitize.parse.cues import Cues
+from pytest_sanitize.parse.cues import Cues, Search
 from pytest_sanitize.parse.folds import unfold
 from pytest_sanitize.parse.lines import Line, clean, learn_prefix, shorten, split_prefixes
 from pytest_sanitize.parse.reader import Reader
@@ -93,7 +93,7 @@ class Scanner:
             self._held = None
 
     def _scan(self, text: str) -> Iterator[Finding]:
-        hits = dict.fromkeys(self._cues.gates, -1)
+        hits = dict.fromkeys(self._cues.searches, -1)
         position = due = 0
         while position < len(text):
             if position >= due and not self._open:
@@ -108,11 +108,11 @@ class Scanner:
             if self._ready:
                 yield from self._drain()
 
-    def _skip(self, text: str, position: int, hits: dict[str, int]) -> tuple[int, int]:
+    def _skip(self, text: str, position: int, hits: dict[Search, int]) -> tuple[int, int]:
         """Pass over what cannot be a report. Gives where to read from, and the end of the line with the cue."""
-        for cue, hit in hits.items():
+        for search, hit in hits.items():
             if hit < position:
-                hits[cue] = self._cues.find(text, cue, position)
+                hits[search] = search.find(text, position)
         hit = min(hits.values())
         start = text.rfind("\n", position, hit) + 1 or position
         start = min(start, hit)
