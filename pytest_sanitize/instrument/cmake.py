@@ -65,23 +65,24 @@ def configure_command(
 
 def build_command(build: Path) -> list[str]:
     chosen = configuration(build)
-    return [program("cmake"), "--build", str(build), *(["--config", chosen] if chosen else [])]
+    options = ["--config", chosen] if chosen else []
+    return [program("cmake"), "--build", str(build), *options, "--target", "all", *_run_by_tests(build)]
 
 
-def test_build_command(build: Path) -> list[str] | None:
-    """For executables that tests run, but that the default build leaves out, as `make check` projects do."""
+def _run_by_tests(build: Path) -> list[str]:
+    """The default build may leave these executables out, as `make check` projects do."""
     scripts = "".join(
-        path.read_text(errors="replace")
-        for pattern in ("CTestTestfile.cmake", "*_include*.cmake", "*_include-*.cmake")
-        for path in build.rglob(pattern)
+        Path(folder, name).read_text(errors="replace")
+        for folder, _, names in os.walk(build)
+        for name in names
+        if name == "CTestTestfile.cmake" or ("_include" in name and name.endswith(".cmake"))
     )
     named = set(re.findall(r'"([^"\n]+)"', scripts)) | set(re.findall(r"\((\S+)_NOT_BUILT", scripts))
-    wanted = [
+    return [
         target.name
         for target in targets(build)
         if target.executable and not named.isdisjoint((target.name, *map(str, target.artifacts)))
     ]
-    return [*build_command(build), "--target", *wanted] if wanted else None
 
 
 def test_switches(build: Path) -> list[str]:

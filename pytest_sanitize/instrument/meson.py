@@ -31,11 +31,7 @@ def configure_command(
 
 
 def build_command(build: Path) -> list[str]:
-    return [program("ninja"), "-C", str(build)]
-
-
-def test_build_command(build: Path) -> list[str] | None:
-    """For what tests need, but the default build leaves out."""
+    """With what tests need, but the default build leaves out."""
     needed = {name for test in introspect(build, "tests") for name in test.get("depends", ())}
     files = [
         str(Path(file).relative_to(build))
@@ -43,7 +39,7 @@ def test_build_command(build: Path) -> list[str] | None:
         if target["id"] in needed and not target["build_by_default"]
         for file in target["filename"]
     ]
-    return [*build_command(build), *files] if files else None
+    return [program("ninja"), "-C", str(build), "all", *files]
 
 
 def test_switches(build: Path) -> list[str]:

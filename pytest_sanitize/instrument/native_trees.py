@@ -49,8 +49,6 @@ class BuildSystem(Protocol):
 
     def build_command(self, build: Path) -> list[str]: ...
 
-    def test_build_command(self, build: Path) -> list[str] | None: ...
-
     def test_switches(self, build: Path) -> list[str]: ...
 
     def source_of(self, build: Path) -> Path | None: ...
@@ -177,8 +175,7 @@ def _from_source(
         files = _survey(source, before["files"])
         if request.mode is BuildMode.ALWAYS or _backdated(source, files, before["files"], before["time"]):
             cache.remove(build)
-        # Only configuring notices a new file that a glob matches.
-        configure = files.keys() != before["files"].keys() or before["binaries"] is None or not build.is_dir()
+        configure = before["binaries"] is None or not build.is_dir() or _layout(files) != _layout(before["files"])
         try:
             _build(source, build, SYSTEMS[system], request, toolchain, progress, configure)
         except BaseException:
@@ -212,6 +209,11 @@ def _survey(source: Path, known: Files) -> Files:
     return files
 
 
+def _layout(files: Files) -> dict[str, str | None]:
+    """What configuring depends on: the recipes' content, and the names that a glob may match."""
+    return {name: content if name.lower().endswith(_RECIPES) else None for name, (_, content) in files.items()}
+
+
 def _backdated(source: Path, files: Files, known: Files, built: int) -> bool:
     """Whether an edit came with an old modification time, as from an archive. Make and ninja would miss it."""
     changed = (name for name in files.keys() & known.keys() if files[name][1] != known[name][1])
@@ -242,6 +244,6 @@ def _build(
         except BaseException:
             cache.remove(build)  # CMake would remember what it failed to find.
             raise
-    run_logged(system.build_command(build), build, environment, log, f"building {source.name}", progress)
-    if tests := system.test_build_command(build):
-        run_logged(tests, build, environment, log, f"building the tests of {source.name}", progress)
+    done = None
+    while (command := system.build_command(build)) != done:  # A build may configure again, and declare more tests.
+        run_logged(done := command, build, environment, log, f"building {source.name}", progress)

@@ -48,9 +48,10 @@ class NativeCollection:
 
     @cached_property
     def _lister(self) -> Lister:
-        return Lister(self._around.instruments, dict(os.environ), self._around.executables)
+        return Lister(self._around, dict(os.environ))
 
     def _read_trees(self, config: pytest.Config) -> None:
+        scattered = "PYTEST_XDIST_WORKER" in os.environ or self._plan.settings.shard is not None
         trees = dict.fromkeys(product.native for product in self._plan.instrumented.products if product.native)
         for number, tree in enumerate(trees):
             try:
@@ -59,7 +60,9 @@ class NativeCollection:
                 tests, error = [DeclaredTest(tree.system, (), top_file(tree), tree.build)], failure
             if not tests:
                 self._empty.append(tree)
-            runner = Runner(self._around, Stage(self._plan.directory / f"stage-{number}", tests), _pace(config))
+            runner = Runner(
+                self._around, Stage(self._plan.directory / f"stage-{number}", tests, scattered), _pace(config)
+            )
             self._runners.append(runner)
             by_file: dict[Path, list[DeclaredTest]] = {}
             for test in tests:
@@ -130,7 +133,11 @@ class NativeCollection:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        problems = [problem for runner in self._runners for problem in runner.finish()]
+        """Problems go through a file, since xdist heeds neither the output nor the status of its workers."""
+        record = self._plan.directory / "failed-clean-ups"
+        with record.open("a", encoding="utf-8", errors="replace") as file:
+            file.writelines(f"{problem}\n" for runner in self._runners for problem in runner.finish())
+        problems = list(filter(None, [record.read_text(encoding="utf-8").strip()]))
         if problems and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:

@@ -51,7 +51,7 @@ def last_report(logs: str) -> str:
             lines += re.findall(
                 r"(?:ERROR|WARNING): (\w+Sanitizer: .*?)(?: at pc.*)?$|runtime error: (.*)", file.read(), re.M
             )
-    return "".join(lines[-1]) if lines else "a sanitizer's report"
+    return "".join(lines[-1]) if lines else ""
 
 
 def run_to_finding(setup: Any) -> None:
@@ -79,13 +79,15 @@ def run_to_finding(setup: Any) -> None:
         command = "continue"
         if not gdb.selected_inferior().pid:
             print("pytest-sanitize: the test ended with no finding to stop at")
+            if report := last_report(setup["logs"]):
+                print(f"pytest-sanitize: a child process, which gdb does not follow, reported {report}")
             return
         signal = getattr(stops[-1], "stop_signal", None) if stops else None
         frame = own_frame(setup)
         if frame or signal in (*FATAL, "SIGINT"):
             break
     cause = "Valgrind's report above" if setup["remote"] and signal in (None, "SIGTRAP") else signal
-    print(f"\npytest-sanitize: stopped at {cause or last_report(setup['logs'])}")
+    print("\npytest-sanitize: stopped at", cause or last_report(setup["logs"]) or "a sanitizer's report")
     if frame:
         frame.select()
     gdb.execute("frame")

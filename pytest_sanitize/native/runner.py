@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import shutil
 import subprocess
 from collections.abc import Iterable, Sequence
@@ -50,8 +51,9 @@ class Runner:
         if suite.error:
             self._around.report(suite.findings)
             raise suite.error
-        with self._stage.turn(test):
-            self._stage.require(test, self._perform_helper)
+        if test.requires or test.after:
+            with self._stage.turn(test):
+                self._stage.require(test, self._perform_helper)
         for name in test.required_files:
             if not (test.directory / name).exists():
                 raise SanitizeError(f"the required file {name} does not exist", "make it, or drop REQUIRED_FILES")
@@ -64,6 +66,7 @@ class Runner:
         timeout = self._timeout(test, limit)
         with self._stage.turn(test):
             self._stage.require(test, self._perform_helper)
+            self._stage.note_run(test)
             if self._around.debugger:
                 return self._debug(suite, case)
             if test.sets_up or test.cleans_up:
@@ -121,7 +124,7 @@ class Runner:
         if test.sets_up:
             self._around.spare(survivors)
         if on_demand:
-            self._around.report_apart(ruling.findings, f"In {test.name}, which was run for the sake of its fixture.")
+            self._around.report_apart(ruling.findings, f"In {test.name}, which was run for the sake of another test.")
         return ruling, survivors
 
     def _launch(self, suite: Suite, timeout: float, cases: Sequence[Case]) -> tuple[Execution, Transcript]:
@@ -136,10 +139,20 @@ class Runner:
         return replace(run, output=run.output + transcript.withheld), transcript
 
     def _debug(self, suite: Suite, case: Case | None) -> Ruling:
+        """The debugger's stand-in takes the executable's place, also among a wrapper's arguments."""
         command = suite.command(suite.framework.select([case]) if suite.framework and case else ())
+        directory = suite.declared.directory
+        place = self._around.find_executable(command, directory) or 0
         with closing(Watch(self._around.instruments, suite.environment(os.environ))) as watch:
-            subprocess.run([*self._around.debugger, *command], cwd=suite.declared.directory, env=watch.environment)
-        self._around.ran([suite.declared.directory / word for word in suite.head])
+            stand_in = watch.scratch / "stand-in"
+            script = f'#!/bin/sh\nexec {shlex.join([*self._around.debugger, command[place]])} "$@"\n'
+            stand_in.write_bytes(os.fsencode(script))
+            stand_in.chmod(0o700)
+            wrapped = [*command[:place], str(stand_in), *command[place + 1 :]]
+            subprocess.run(
+                wrapped if place else [*self._around.debugger, *command], cwd=directory, env=watch.environment
+            )
+        self._around.ran([directory / command[place]])
         return Ruling(Outcome.PASSED)
 
 

@@ -20,10 +20,13 @@ Perform = Callable[[DeclaredTest], tuple[Ruling, Sequence[int]]]  # Also gives t
 
 
 class Stage:
-    def __init__(self, directory: Path, tests: Sequence[DeclaredTest]) -> None:
+    def __init__(self, directory: Path, tests: Sequence[DeclaredTest], scattered: bool) -> None:
+        """`scattered`: workers or shards share the tests, so their order cannot be kept by sorting them."""
         self._directory = directory
         self._helpers = [test for test in tests if (test.sets_up or test.cleans_up) and not test.disabled]
         self._has_serial = any(test.serial for test in tests)
+        names = {name for test in tests for name in test.after} if scattered else set()
+        self._awaited = {test.name: test for test in tests if test.name in names and not test.disabled}
 
     def file(self, kind: str, name: str) -> Path:
         self._directory.mkdir(parents=True, exist_ok=True)
@@ -41,7 +44,8 @@ class Stage:
         with ExitStack() as locks:
             if self._has_serial:
                 locks.enter_context(self._lock("serial", fcntl.LOCK_EX if test.serial else fcntl.LOCK_SH))
-            if test.requires or test.sets_up or test.cleans_up:
+            awaits = test.name in self._awaited or any(name in self._awaited for name in test.after)
+            if test.requires or test.sets_up or test.cleans_up or awaits:
                 locks.enter_context(self._lock("fixtures"))
             for name in sorted(set(test.locks)):
                 locks.enter_context(self._lock(f"resource {name}"))
@@ -53,19 +57,38 @@ class Stage:
             return list(map(int, self.file("up", setup.name).read_text(encoding="ascii").split()))
         return None
 
+    def _cleaners(self, setup: DeclaredTest) -> list[DeclaredTest]:
+        return [test for test in self._helpers if test is not setup and set(test.cleans_up) & set(setup.sets_up)]
+
+    def _is_due(self, cleaner: DeclaredTest) -> bool:
+        return self.file("due", cleaner.name).exists()
+
+    def _is_up(self, setup: DeclaredTest) -> bool:
+        servers = self._servers(setup)
+        if servers is None or (servers and not any(map(is_running, servers))):  # They die with their worker.
+            return False
+        return all(map(self._is_due, self._cleaners(setup)))
+
+    def note_run(self, test: DeclaredTest) -> None:
+        if test.name in self._awaited:
+            self.file("ran", test.name).touch()
+
     def require(self, test: DeclaredTest, perform: Perform, within: tuple[str, ...] = ()) -> None:
-        """Set up what the test needs, if no test before it has."""
+        """Run what the test needs, if that has not been done for a test before it."""
+        within = (*within, test.name)
+        for earlier in (self._awaited[name] for name in test.after if name in self._awaited and name not in within):
+            if earlier not in self._helpers and not self.file("ran", earlier.name).exists():
+                self.require(earlier, perform, within)
+                perform(earlier)
+                self.note_run(earlier)
         for setup in self._helpers:
             needed = set(setup.sets_up) & set(test.requires)
-            if not needed or setup.name in (*within, test.name):
+            if not needed or setup.name in within:
                 continue
-            servers = self._servers(setup)
-            failure = self.file("failed", setup.name)
-            # A server dies with the worker that started it.
-            if servers is None or (servers and not any(map(is_running, servers))):
-                self.require(setup, perform, (*within, test.name))
+            if not self._is_up(setup):
+                self.require(setup, perform, within)
                 self.run_helper(setup, perform)
-            if failure.exists():
+            if (failure := self.file("failed", setup.name)).exists():
                 raise SanitizeError(
                     f"the fixture {min(needed)} was not set up: {setup.name} {failure.read_text(encoding='utf-8')}",
                     f"mend the test {setup.name}",
@@ -74,35 +97,50 @@ class Stage:
     def run_helper(self, test: DeclaredTest, perform: Perform) -> Ruling:
         """Run a set-up or clean-up test, and remember that."""
         if test.sets_up and self._servers(test) is not None:
-            self.clean_up(perform, test.sets_up)
+            self._clean_up([test], perform)
+        served = [setup for setup in self._helpers if test in self._cleaners(setup)]
+        for setup in () if self._is_due(test) else served:  # In a shard or a repeat it would find nothing to clean up.
+            self.require(setup, perform)
+            self.run_helper(setup, perform)
+        for earlier in self._helpers:
+            if earlier.name in test.after and test.cleans_up and self._is_due(earlier):
+                self.run_helper(earlier, perform)
         ruling, survivors = perform(test)
-        for setup in self._helpers:
-            if set(setup.sets_up) & set(test.cleans_up):
+        self.file("due", test.name).unlink(missing_ok=True)
+        for setup in served:
+            if not any(map(self._is_due, self._cleaners(setup))):
                 self._forget(setup)
         if test.sets_up:
-            self.file("up", test.name).write_text(" ".join(map(str, survivors)), encoding="ascii")
-            crash = next(filter(is_fatal, ruling.findings), None)
-            self.file("failed", test.name).unlink(missing_ok=True)
-            if crash or ruling.outcome is Outcome.FAILED:
-                reason = f"ended by {crash.kind}" if crash else ruling.message
-                self.file("failed", test.name).write_text(reason, encoding="utf-8", errors="replace")
+            self._remember(test, ruling, survivors)
         return ruling
 
-    def clean_up(self, perform: Perform, only: Sequence[str] | None = None) -> list[tuple[DeclaredTest, Ruling]]:
-        """After the fixtures that are still set up."""
-        setups = [test for test in self._helpers if test.sets_up and self._servers(test) is not None]
-        setups = [test for test in setups if only is None or set(only) & set(test.sets_up)]
-        fixtures = {name for test in setups for name in test.sets_up}
-        rulings = [(test, perform(test)[0]) for test in self._helpers if fixtures & set(test.cleans_up)]
-        for setup in setups:
-            self._forget(setup)
+    def _remember(self, setup: DeclaredTest, ruling: Ruling, survivors: Sequence[int]) -> None:
+        self.file("up", setup.name).write_text(" ".join(map(str, survivors)), encoding="ascii")
+        for cleaner in self._cleaners(setup):
+            self.file("due", cleaner.name).touch()
+        crash = next(filter(is_fatal, ruling.findings), None)
+        if crash or ruling.outcome is Outcome.FAILED:
+            reason = f"ended by {crash.kind}" if crash else ruling.message
+            self.file("failed", setup.name).write_text(reason, encoding="utf-8", errors="replace")
+
+    def _clean_up(self, setups: Sequence[DeclaredTest], perform: Perform) -> list[tuple[DeclaredTest, Ruling]]:
+        """The set-up tests of one fixture stand and fall together."""
+        cleaners = [test for test in self._helpers if any(test in self._cleaners(setup) for setup in setups)]
+        rulings = []
+        for cleaner in filter(self._is_due, (cleaners[index] for index in in_order(cleaners))):
+            rulings.append((cleaner, perform(cleaner)[0]))
+            self.file("due", cleaner.name).unlink()
+        fixtures = {name for setup in setups for name in setup.sets_up}
+        for setup in self._helpers:
+            if fixtures & set(setup.sets_up):
+                self._forget(setup)
         return rulings
 
     def finish(self, perform: Perform) -> list[tuple[DeclaredTest, Ruling]]:
         if not self._helpers:
             return []
         with self._lock("fixtures"):
-            return self.clean_up(perform)
+            return self._clean_up([test for test in self._helpers if self._servers(test) is not None], perform)
 
     def _forget(self, setup: DeclaredTest) -> None:
         end_families(pid for pid in self._servers(setup) or () if was_started_in(pid, self._directory.parent))

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from operator import attrgetter
 from pathlib import Path
 
 from pytest_sanitize.errors import SanitizeError
@@ -14,11 +15,14 @@ from pytest_sanitize.model import Finding
 from pytest_sanitize.native.declared import DeclaredTest
 from pytest_sanitize.native.execution import Execution, execute
 from pytest_sanitize.native.frameworks.detect import framework_of
-from pytest_sanitize.native.frameworks.protocol import Case, Framework, GarbledListing
-from pytest_sanitize.native.watch import Instruments, Watch, end_families, without_valgrind
+from pytest_sanitize.native.frameworks.protocol import OUTPUT, Arguments, Case, Framework, GarbledListing
+from pytest_sanitize.native.surroundings import Surroundings
+from pytest_sanitize.native.watch import Watch, end_families, without_valgrind
 from pytest_sanitize.run.evidence import is_fatal
 
 LISTING_SECONDS = 20.0
+_OWN = ("name", "command", "line", "disabled")  # In these, tests that are run as one suite may differ.
+_properties = attrgetter(*(field.name for field in fields(DeclaredTest) if field.name not in _OWN))
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +45,14 @@ class Suite:
         return {name: value for name, value in self.declared.environment_from(base).items() if name not in overridden}
 
 
+class _Listing:
+    def __init__(self, cases: Iterable[Case]) -> None:
+        self.cases = list({case.key: case for case in cases}.values())
+        self.by_name: dict[str, list[Case]] = {}
+        for case in self.cases:
+            self.by_name.setdefault(case.name, []).append(case)
+
+
 class _Unlisted(Exception):
     def __init__(self, reason: str, run: Execution | None = None, garbled: bool = False) -> None:
         super().__init__(reason)
@@ -50,51 +62,50 @@ class _Unlisted(Exception):
 class Lister:
     """Lists each executable once, however many declared tests name it."""
 
-    def __init__(self, instruments: Instruments, base: Mapping[str, str], executables: frozenset[Path]) -> None:
-        self._instruments = without_valgrind(instruments)
+    def __init__(self, surroundings: Surroundings, base: Mapping[str, str]) -> None:
+        self._around = surroundings
+        self._instruments = without_valgrind(surroundings.instruments)
         self._base = base
-        self._executables = executables
         self._frameworks: dict[str, Framework | None] = {}
-        self._listings: dict[object, list[Case] | _Unlisted] = {}
+        self._listings: dict[object, _Listing | _Unlisted] = {}
 
     def suites(self, tests: Sequence[DeclaredTest]) -> list[Suite]:
         """Tests that each name one case of an executable, as test discovery declares them, become one suite."""
         suites: dict[object, Suite] = {}
         discovered: dict[object, dict[str, Case]] = {}
-        names: dict[object, dict[str, list[Case]]] = {}
         ordered = {name for test in tests for name in test.after}
         for index, test in enumerate(tests):
             opened = self._open(test)
             if opened is None:
                 suites[index] = self._whole(test)
                 continue
-            suite, selection, single = opened
-            shared = replace(test, name="", command=(*suite.head, *suite.tail), line=None, disabled=False)
+            suite, arguments = opened
+            group = (suite.head, suite.tail, *_properties(test)) if arguments.single else index
             try:
-                if single and test.name not in ordered:
-                    if shared not in names:
-                        names[shared] = {}
-                        for case in self._cases(suite, ()):
-                            names[shared].setdefault(case.name, []).append(case)
-                    named = names[shared].get(single, ())
-                    if named and (test.disabled or not any(case.disabled for case in named)):
-                        if shared not in suites:
-                            suites[shared] = replace(suite, name=Path(suite.head[-1]).name, isolated=True)
-                        cases = {case.key: replace(case, disabled=test.disabled) for case in named}
-                        discovered.setdefault(shared, {}).update(cases)
-                        continue
-                listed = () if test.disabled else tuple(self._cases(suite, selection))
-                suites[index] = replace(suite, cases=listed) if listed else self._whole(test)
+                if test.name not in ordered and (named := self._discovered(suite, arguments.single)):
+                    if group not in suites:
+                        suites[group] = replace(suite, name=Path(suite.head[-1]).name, isolated=True)
+                    discovered.setdefault(group, {}).update((case.key, case) for case in named)
+                else:
+                    listed = () if test.disabled else tuple(self._listing(suite, arguments.selection).cases)
+                    suites[index] = replace(suite, cases=listed) if listed else self._whole(test)
             except _Unlisted as failure:
                 if failure.garbled and len(suite.head) > 1:  # A wrapper need not pass arguments on.
                     suites[index] = self._whole(test)
                 else:
-                    suites.setdefault(shared if single else index, _broken(suite, failure))
+                    suites.setdefault(group, _broken(suite, failure))
         for key, cases in discovered.items():
             suites[key] = replace(suites[key], cases=tuple(cases.values()))
         return _named_apart([self._narrowed(suite) for suite in suites.values()])
 
-    def _open(self, test: DeclaredTest) -> tuple[Suite, tuple[str, ...], str | None] | None:
+    def _discovered(self, suite: Suite, name: str | None) -> Sequence[Case]:
+        """The cases that a test names, unless it does so to run one that is disabled."""
+        named = self._listing(suite, ()).by_name.get(name, ()) if name else ()
+        if suite.declared.disabled:
+            return [replace(case, disabled=True) for case in named]
+        return () if any(case.disabled for case in named) else named
+
+    def _open(self, test: DeclaredTest) -> tuple[Suite, Arguments] | None:
         # These judge the whole process, and so say nothing of any one case.
         if test.expectation.will_fail or test.expectation.pass_patterns or test.sets_up or test.cleans_up:
             return None
@@ -110,12 +121,13 @@ class Lister:
                 arguments = framework.split(test.command[index:])
                 added = framework.split(self._instruments.settings.native_args).others
                 suite = Suite(test.name, test, framework, test.command[:index], (*arguments.others, *added))
-                return suite, arguments.selection, arguments.single
+                return suite, arguments
         return None
 
     def _whole(self, test: DeclaredTest) -> Suite:
-        ours = any((test.directory / word).resolve() in self._executables for word in test.command if len(word) < 255)
-        return Suite(test.name, test, head=test.command, tail=self._instruments.settings.native_args if ours else ())
+        added = self._instruments.settings.native_args
+        ours = added and self._around.find_executable(test.command, test.directory) is not None
+        return Suite(test.name, test, head=test.command, tail=added if ours else ())
 
     def _narrowed(self, suite: Suite) -> Suite:
         """By the user's own filter, if the arguments for the executables hold one."""
@@ -123,16 +135,16 @@ class Lister:
         if not selection or not suite.cases:
             return suite
         try:
-            chosen = {case.key for case in self._cases(suite, selection)}
+            chosen = {case.key for case in self._listing(suite, selection).cases}
         except _Unlisted as failure:
             return _broken(suite, failure)
         return replace(suite, cases=tuple(case for case in suite.cases if case.key in chosen))
 
-    def _cases(self, suite: Suite, selection: tuple[str, ...]) -> list[Case]:
+    def _listing(self, suite: Suite, selection: tuple[str, ...]) -> _Listing:
         key = suite.head, suite.tail, selection, suite.declared.directory, suite.declared.environment
         if key not in self._listings:
             try:
-                self._listings[key] = self._list(suite, selection)
+                self._listings[key] = _Listing(self._list(suite, selection))
             except _Unlisted as failure:
                 self._listings[key] = failure
         listing = self._listings[key]
@@ -147,14 +159,12 @@ class Lister:
         timeout = max(min(filter(None, limits)), 2.0) * settings.timeout_scale
         # A fixture may have yet to make the directory.
         directory = test.directory if test.directory.is_dir() else Path(suite.head[-1]).parent
-        watch = Watch(self._instruments, test.environment_from(self._base))
-        for name in suite.framework.overridden:
-            watch.environment.pop(name, None)
+        watch = Watch(self._instruments, suite.environment(self._base))
         watch.environment["LSAN_OPTIONS"] = "detect_leaks=0"
         runs: list[Execution] = []
 
         def ask(arguments: Sequence[str]) -> str:
-            (watch.scratch / "output").unlink(missing_ok=True)
+            (watch.scratch / OUTPUT).unlink(missing_ok=True)
             runs.append(run := execute(watch, suite.command(arguments), directory, timeout))
             end_families(run.survivors)
             if run.timed_out:
@@ -162,7 +172,7 @@ class Lister:
             return run.output
 
         try:
-            return list({case.key: case for case in suite.framework.list_cases(ask, selection, watch.scratch)}.values())
+            return suite.framework.list_cases(ask, selection, watch.scratch)
         except GarbledListing:
             if any(map(is_fatal, runs[-1].findings)):
                 raise _Unlisted("it crashed", runs[-1]) from None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -33,6 +33,11 @@ class Surroundings:
     @cached_property
     def executables(self) -> frozenset[Path]:
         return frozenset(it.path for it in self.plan.instrumented.binaries if it.kind is BinaryKind.EXECUTABLE)
+
+    def find_executable(self, command: Sequence[str], directory: Path) -> int | None:
+        """The first word that names one of the project's executables."""
+        paths = (os.path.realpath(directory / word) for word in command)
+        return next((index for index, path in enumerate(paths) if Path(path) in self.executables), None)
 
     def resolve(self, finding: Finding) -> Finding:
         self._resolver = self._resolver or Resolver(self.project)

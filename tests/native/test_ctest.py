@@ -1,5 +1,7 @@
 import re
+import sys
 
+import pexpect
 import pytest
 
 from pytest_sanitize.native.ctest import python_pattern
@@ -39,6 +41,7 @@ CMAKE = r"""
     add_test(NAME outside_the_default_build COMMAND extra exit 0)
     add_test(NAME missing COMMAND /no/such/program)
     add_test(NAME scripted COMMAND sh -c "$<TARGET_FILE:probe> overflow || true")
+    add_test(NAME wrapped COMMAND sh -c "$0 overflow; true" $<TARGET_FILE:probe>)
     add_test(NAME own_options COMMAND ${CMAKE_COMMAND} -E env ASAN_OPTIONS=detect_leaks=0 $<TARGET_FILE:probe> exit 0)
     add_test(NAME no_options COMMAND env -i $<TARGET_FILE:probe> wrap)
     add_test(NAME runtime_gives_up COMMAND sh -c "ASAN_OPTIONS=$ASAN_OPTIONS:suppressions=/absent $<TARGET_FILE:probe>")
@@ -53,6 +56,18 @@ CMAKE = r"""
     set_tests_properties(start PROPERTIES FIXTURES_SETUP server)
     set_tests_properties(use use_again PROPERTIES FIXTURES_REQUIRED server)
     set_tests_properties(stop PROPERTIES FIXTURES_CLEANUP server)
+    add_test(NAME file_made COMMAND touch made)
+    add_test(NAME file_read COMMAND rm made)
+    set_tests_properties(file_read PROPERTIES DEPENDS file_made)
+    add_test(NAME room_made COMMAND mkdir room)
+    add_test(NAME room_checked COMMAND test -d room)
+    add_test(NAME room_removed COMMAND rmdir room)
+    set_tests_properties(room_made PROPERTIES FIXTURES_SETUP room)
+    set_tests_properties(room_checked room_removed PROPERTIES FIXTURES_CLEANUP room)
+    set_tests_properties(room_removed PROPERTIES DEPENDS room_checked)
+    probe(tidy_setup exit 0 WITH FIXTURES_SETUP tidy)
+    probe(tidy_user exit 0 WITH FIXTURES_REQUIRED tidy)
+    probe(tidy_cleanup overflow WITH FIXTURES_CLEANUP tidy)
     probe(broken_setup exit 1 WITH FIXTURES_SETUP broken)
     probe(after_broken_setup exit 0 WITH FIXTURES_REQUIRED broken)
     add_subdirectory(inner)
@@ -162,6 +177,22 @@ def test_a_fixture_is_set_up_and_cleaned_up_for_a_test_that_runs_alone(sandbox, 
     assert (project / "steps").read_text().split() == ["start", "use", "stop"]
 
 
+def test_a_finding_in_a_clean_up_that_was_not_selected_fails_the_run_under_xdist(sandbox, project, result):
+    spread = sandbox.pytest(project, TOOLS, "-p", "xdist", "-n1", "CMakeLists.txt::tidy_user")
+    assert (spread.status, spread.outcomes) == (1, {"tidy_user": "passed"}), spread.output
+    assert "the clean-up test tidy_cleanup failed: heap-buffer-overflow" in spread.output
+
+
+def test_a_shard_runs_what_its_tests_depend_on(sandbox, project, result):
+    shard = sandbox.pytest(project, TOOLS, "--sanitize-shard=2/2", "-k", "file_made or file_read")
+    assert (shard.status, shard.outcomes) == (0, {"file_read": "passed"}), shard.output
+
+
+def test_each_repeat_of_a_fixtures_own_tests_finds_the_state_that_it_expects(sandbox, project, result):
+    repeated = sandbox.pytest(project, TOOLS, "--sanitize-repeat=3", "-k", "room")
+    assert (repeated.status, [test["runs"] for test in repeated.report["tests"]]) == (0, [3, 3, 3]), repeated.output
+
+
 def test_an_ignored_leak_does_not_hide_the_exit_status(sandbox, project, result):
     ignoring = sandbox.pytest(project, TOOLS, "--sanitize-ignore=memory-leak", "-k", "leaks or quick")
     assert ignoring.outcomes == {"passes": "passed", "leaks": "passed", "leaks_and_fails": "failed"}
@@ -173,20 +204,21 @@ def test_paths_select_native_tests_as_they_do_others(sandbox, project, result):
     assert set(sandbox.collected(project, TOOLS, "-o", "testpaths=tests")) == set(result.ids)
 
 
-def test_debug_stops_a_native_test_in_its_own_frame(sandbox, project, result):
-    test = "CMakeLists.txt::will_fail_but_overflows"
-    shown = sandbox.command(project, "debug", f"--sanitize={TOOLS}", test, "--batch")
+@pytest.mark.parametrize("name", ["will_fail_but_overflows", "wrapped"])
+def test_debug_stops_a_native_test_in_its_own_frame(sandbox, project, result, name):
+    shown = sandbox.command(project, "debug", f"--sanitize={TOOLS}", f"CMakeLists.txt::{name}", "--batch")
     assert shown.status == 0, shown.output
     assert "stopped at AddressSanitizer: heap-buffer-overflow" in shown.output
     assert re.search(r"--- Frame\n.*overflow \(size=8\) at .*probe.c:10\n10\s+block\[size\] = 1;", shown.output)
     assert re.search(r"--- Locals\nblock = 0x", shown.output)
 
 
+def test_debug_names_a_finding_that_it_could_not_stop_at(sandbox, project, result):
+    shown = sandbox.command(project, "debug", f"--sanitize={TOOLS}", "CMakeLists.txt::scripted", "--batch")
+    assert "which gdb does not follow, reported AddressSanitizer: heap-buffer-overflow" in shown.output
+
+
 def test_debug_on_a_terminal_leaves_gdb_at_the_finding(sandbox, project, result):
-    import sys
-
-    import pexpect
-
     arguments = ["-m", "pytest_sanitize", "debug", f"--sanitize={TOOLS}", "CMakeLists.txt::wraps"]
     with pexpect.spawn(
         sys.executable, arguments, cwd=project, env=sandbox.environment(TERM="dumb"), timeout=120
