@@ -52,10 +52,10 @@ class NativeCollection:
 
     def _read_trees(self, config: pytest.Config) -> None:
         scattered = "PYTEST_XDIST_WORKER" in os.environ or self._plan.settings.shard is not None
-        trees = dict.fromkeys(product.native for product in self._plan.instrumented.products if product.native)
-        for number, tree in enumerate(trees):
+        trees = {product.native: product for product in self._plan.instrumented.products if product.native}
+        for number, (tree, product) in enumerate(trees.items()):
             try:
-                tests, error = tests_of(tree, self._plan.invocation_dir), None
+                tests, error = tests_of(tree, product, self._plan.invocation_dir), None
             except SanitizeError as failure:
                 tests, error = [DeclaredTest(tree.system, (), top_file(tree), tree.build)], failure
             if not tests:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 
@@ -22,8 +21,7 @@ from pytest_sanitize.settings import Isolation
 _SHOWN_OUTPUT = 200_000
 
 
-@dataclass(frozen=True)
-class _Leaf:
+class _Leaf(NamedTuple):
     parts: tuple[str, ...]  # Of its id, below the node at hand.
     suite: Suite
     case: Case | None
@@ -128,9 +126,9 @@ class NativeFile(pytest.File):
 
 def _parts(name: str) -> tuple[str, ...]:
     """As pytest will split the name when it is part of an argument."""
-    plain, bracket, rest = "".join(letter if letter.isprintable() else " " for letter in name or "unnamed").partition(
-        "["
-    )
+    if not name.isprintable():
+        name = "".join(letter if letter.isprintable() else " " for letter in name)
+    plain, bracket, rest = (name or "unnamed").partition("[")
     *scopes, last = plain.split("::")
     return (*scopes, last + bracket + rest)
 
@@ -138,7 +136,7 @@ def _parts(name: str) -> tuple[str, ...]:
 def _nodes(parent: pytest.Collector, leaves: Sequence[_Leaf]) -> Iterator[pytest.Item | pytest.Collector]:
     groups: dict[tuple[str, bool], list[_Leaf]] = {}
     for leaf in leaves:
-        groups.setdefault((leaf.parts[0], len(leaf.parts) > 1), []).append(replace(leaf, parts=leaf.parts[1:]))
+        groups.setdefault((leaf.parts[0], len(leaf.parts) > 1), []).append(leaf._replace(parts=leaf.parts[1:]))
     for (name, nested), members in groups.items():
         if nested:
             yield NativeGroup.from_parent(parent, name=name, leaves=members)

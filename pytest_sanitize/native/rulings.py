@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pytest_sanitize.model import Finding, Outcome
 from pytest_sanitize.native.declared import Expectation
 from pytest_sanitize.native.execution import Execution
-from pytest_sanitize.parse.log import startup_hint
+from pytest_sanitize.parse.startup import startup_hint
 from pytest_sanitize.run.evidence import is_fatal
 
 ABORTS = ("abort", "assertion-failed", "uncaught-exception", "check-failed", "panic")

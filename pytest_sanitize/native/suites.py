@@ -14,7 +14,7 @@ from pytest_sanitize.errors import SanitizeError
 from pytest_sanitize.model import Finding
 from pytest_sanitize.native.declared import DeclaredTest
 from pytest_sanitize.native.execution import Execution, execute
-from pytest_sanitize.native.frameworks.detect import framework_of
+from pytest_sanitize.native.frameworks.detect import FRAMEWORKS, framework_of
 from pytest_sanitize.native.frameworks.protocol import OUTPUT, Arguments, Case, Framework, GarbledListing
 from pytest_sanitize.native.surroundings import Surroundings
 from pytest_sanitize.native.watch import Watch, end_families, without_valgrind
@@ -66,6 +66,7 @@ class Lister:
         self._around = surroundings
         self._instruments = without_valgrind(surroundings.instruments)
         self._base = base
+        self._added = {framework: framework.split(self._instruments.settings.native_args) for framework in FRAMEWORKS}
         self._frameworks: dict[str, Framework | None] = {}
         self._listings: dict[object, _Listing | _Unlisted] = {}
 
@@ -119,7 +120,7 @@ class Lister:
                 if any(re.fullmatch(framework.queries, argument) for argument in test.command[index:]):
                     return None
                 arguments = framework.split(test.command[index:])
-                added = framework.split(self._instruments.settings.native_args).others
+                added = self._added[framework].others
                 suite = Suite(test.name, test, framework, test.command[:index], (*arguments.others, *added))
                 return suite, arguments
         return None
@@ -131,7 +132,7 @@ class Lister:
 
     def _narrowed(self, suite: Suite) -> Suite:
         """By the user's own filter, if the arguments for the executables hold one."""
-        selection = suite.framework.split(self._instruments.settings.native_args).selection if suite.framework else ()
+        selection = self._added[suite.framework].selection if suite.framework else ()
         if not selection or not suite.cases:
             return suite
         try:

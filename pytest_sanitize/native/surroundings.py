@@ -8,15 +8,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pytest_sanitize.instrument.products import BinaryKind
-from pytest_sanitize.model import Finding
+from pytest_sanitize.model import Finding, Frame
 from pytest_sanitize.native.places import is_planned_death, may_be_planned_death
 from pytest_sanitize.native.watch import Instruments
 from pytest_sanitize.run import link
 from pytest_sanitize.run.plan import Plan
 from pytest_sanitize.symbols.project import Project
-from pytest_sanitize.symbols.resolver import Resolver
+
+if TYPE_CHECKING:
+    from pytest_sanitize.symbols.resolver import Resolver
 
 DEBUGGER = "PYTEST_SANITIZE_DEBUGGER"  # A JSON list, to put before a native test's command.
 
@@ -25,9 +28,8 @@ class Surroundings:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.project = Project.of(plan.rootdir, plan.instrumented)
-        self.instruments = Instruments(plan.settings, plan.shim, plan.directory, Resolver(self.project).owns)
+        self.instruments = Instruments(plan.settings, plan.shim, plan.directory, self._owns)
         self.debugger: list[str] = json.loads(os.environ.get(DEBUGGER, "[]"))
-        self._resolver: Resolver | None = None
         self._counted: set[Path] = set()
 
     @cached_property
@@ -39,8 +41,16 @@ class Surroundings:
         paths = (os.path.realpath(directory / word) for word in command)
         return next((index for index, path in enumerate(paths) if Path(path) in self.executables), None)
 
+    @cached_property
+    def _resolver(self) -> Resolver:
+        from pytest_sanitize.symbols.resolver import Resolver  # Slow to import, and a clean run does without it.
+
+        return Resolver(self.project)
+
+    def _owns(self, frame: Frame) -> bool:
+        return Path(frame.module or "") in self.project.binaries or self._resolver.owns(frame)
+
     def resolve(self, finding: Finding) -> Finding:
-        self._resolver = self._resolver or Resolver(self.project)
         return self._resolver.resolve(finding)
 
     def unplanned(self, findings: Iterable[Finding]) -> tuple[Finding, ...]:
@@ -52,9 +62,9 @@ class Surroundings:
 
     def rest(self) -> None:
         """End the symbolizer, or it would be taken for a process that the test leaked."""
-        if self._resolver:
+        if "_resolver" in vars(self):
             self._resolver.close()
-        self._resolver = None
+            del self._resolver
 
     def report(self, findings: Iterable[Finding]) -> None:
         if current := link.current():

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from pytest_sanitize.instrument.native_trees import SYSTEMS
 from pytest_sanitize.instrument.process import clean_environment
-from pytest_sanitize.instrument.products import NativeTree
+from pytest_sanitize.instrument.products import NativeTree, Product
 from pytest_sanitize.native import ctest, meson_tests
 from pytest_sanitize.native.declared import DeclaredTest
 from pytest_sanitize.native.frameworks.detect import framework_of
 
 
-def tests_of(tree: NativeTree, invocation_dir: Path) -> list[DeclaredTest]:
+def tests_of(tree: NativeTree, product: Product, invocation_dir: Path) -> list[DeclaredTest]:
     if tree.system not in SYSTEMS:
         return [DeclaredTest(tree.build.name, (str(tree.build),), tree.build, invocation_dir)]
     source = tree.source or tree.build
@@ -20,7 +20,9 @@ def tests_of(tree: NativeTree, invocation_dir: Path) -> list[DeclaredTest]:
         declared = meson_tests.declared_tests(tree.build, source)
     else:
         declared = ctest.declared_tests(tree.build, source, clean_environment())
-    tests = (test.without_env_command() for test in declared or _undeclared(tree))
+    if not declared and not any(binary.module for binary in product.binaries):  # Or else its tests are in Python.
+        declared = _undeclared(tree)
+    tests = (test.without_env_command() for test in declared)
     return [test for test in tests if not test.only_runs_pytest]
 
 

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING
 
 from pytest_sanitize import keeper
 from pytest_sanitize.model import Finding, Frame, Tool
-from pytest_sanitize.parse.log import parse_text
 from pytest_sanitize.run import startup
 from pytest_sanitize.run.evidence import Evidence, is_fatal, is_running
 from pytest_sanitize.run.records import HANG_SIGNAL
@@ -82,6 +81,9 @@ class Watch:
 
     def _printed(self, output: str) -> list[Finding]:
         """A script may drop our options, and then reports are printed. Only those about real code here count."""
+        if "Sanitizer" not in output and "runtime error:" not in output:
+            return []
+        from pytest_sanitize.parse.log import parse_text
 
         def is_real(frame: Frame) -> bool:
             known_file = frame.file and not frame.file.startswith("/usr/") and os.path.isfile(frame.file)
@@ -91,7 +93,7 @@ class Watch:
         tools |= {Tool.LSAN} if Tool.ASAN in tools and self._instruments.settings.leaks is not Leaks.OFF else set()
         return [
             finding
-            for finding in (parse_text(output) if "Sanitizer" in output or "runtime error:" in output else ())
+            for finding in parse_text(output)
             if finding.tool in tools and any(is_real(frame) for stack in finding.stacks for frame in stack.frames)
         ]
 
@@ -182,6 +184,8 @@ def end_families(pids: Iterable[int]) -> None:
 
 def end(processes: Collection[psutil.Process], keep: int | None = None) -> None:
     """Kill and reap them, leaving the status of `keep` for whoever started it."""
+    if not processes:
+        return
     import psutil
 
     for process in processes:

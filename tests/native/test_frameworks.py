@@ -173,5 +173,6 @@ def test_a_stripped_executable_is_still_recognised(sandbox, result, tmp_path, ta
 
 def test_other_files_have_no_framework(project, tmp_path):
     (tmp_path / "cut").write_bytes(b"\x7fELF\x02\x01\x01" + bytes(20))
+    (tmp_path / "cut").chmod(0o755)
     for path in (project / "words.c", project, tmp_path / "cut", tmp_path / "missing", tmp_path / ("long" * 100)):
         assert framework_of(path) is None
