@@ -53,18 +53,18 @@ def _parent(pid: str) -> int | None:
         return None
 
 
-def keep(child: int) -> int:
+def keep(child: int, spared: frozenset[int] = frozenset()) -> int:
     """Wait for the child, then end all other descendants. Returns its status, negative for a signal."""
     pid = status = 0
     while pid != child:
-        pid, status = os.wait()
-    end_descendants()
+        pid, status = os.waitpid(child if spared else -1, 0)  # The status of the spared is for the child to read.
+    end_descendants(spared)
     return os.waitstatus_to_exitcode(status)
 
 
-def end_descendants() -> None:
+def end_descendants(spared: frozenset[int] = frozenset()) -> None:
     """Only direct children are signalled, whose ids cannot be reused. Each death makes their children ours."""
-    beyond_reach: set[int] = set()
+    beyond_reach = set(spared)
     while remaining := set(children(os.getpid())) - beyond_reach:
         for pid in remaining:
             try:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+import sys
+from collections.abc import Generator, Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import TYPE_CHECKING, Literal
 
 import pytest
@@ -13,6 +15,13 @@ if TYPE_CHECKING:
     from pytest_sanitize.native.fixture import Native
 
 _ENTERED = pytest.StashKey[bool]()
+
+
+class _OwnModules:
+    """pytest would rewrite their asserts, as a plugin's, and on every start if it cannot keep the result."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, path) if name.startswith("pytest_sanitize.") else None
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -30,6 +39,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> Generator[None]:
     if early_config.known_args_namespace.sanitize is not None or early_config.getini("sanitize"):
+        sys.meta_path.insert(0, _OwnModules())
         from pytest_sanitize.run.entry import enter
 
         early_config.stash[_ENTERED] = True

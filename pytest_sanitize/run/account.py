@@ -59,9 +59,9 @@ def settle(
 
 
 def _tool_notes(plan: Plan, remarks: Sequence[Remarks]) -> Iterator[str]:
-    if Tool.TSAN in plan.settings.tools and (python_tests := sum(each.python_tests for each in remarks)):
-        threaded = sum(each.threaded for each in remarks)
-        gil = "on" if any(each.gil for each in remarks if each.python_tests) else "off"
+    if Tool.TSAN in plan.settings.tools and (python_tests := len({test for each in remarks for test in each.threaded})):
+        threaded = len({test for each in remarks for test, ran_threads in each.threaded.items() if ran_threads})
+        gil = "on" if any(each.gil for each in remarks if each.threaded) else "off"
         yield f"{threaded:,} of {python_tests:,} tests ran two or more threads; the GIL was {gil}"
         if gil == "off" and Tool.TSAN not in plan.instrumented.interpreter_tools:
             yield "warning: TSan cannot see this interpreter's locks, so what only they guard is reported as a race"

@@ -50,6 +50,16 @@ class Attempt:
             return "setup"
         return "call" if last.when == "setup" and last.passed else "teardown"
 
+    def packed(self) -> dict[str, Any]:
+        """For another controller."""
+        reports = [relay.pack_report(self.item.config, report) for report in self.reports]
+        return {**vars(self), "item": None, "reports": reports}
+
+    @staticmethod
+    def unpacked(item: pytest.Item, packed: dict[str, Any]) -> Attempt:
+        reports = [relay.unpack_report(item.config, data) for data in packed["reports"]]
+        return Attempt(**{**packed, "item": item, "reports": reports})
+
     def record(self, event: Reported) -> None:
         if event.hook == relay.REPORT:
             self.reports.append(relay.unpack_report(self.item.config, event.data))

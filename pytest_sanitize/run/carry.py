@@ -1,4 +1,4 @@
-"""State that other plugins gather while tests run, and need at the end of the session, in the controller."""
+"""State of other plugins that has to cross between a controller and its workers."""
 
 from __future__ import annotations
 
@@ -46,6 +46,11 @@ def merge_coverage(plan: Plan) -> None:
             data = CoverageData(os.fspath(path))
             data.read()
             _coverage().get_data().update(data)
+
+
+def seeds(config: pytest.Config) -> dict[str, Any]:
+    """pytest-randomly's and pytest-random-order's, by the names of their options."""
+    return {name: value for name in ("randomly_seed", "random_order_seed") if (value := config.getoption(name, None))}
 
 
 def pack(config: pytest.Config) -> dict[str, Any]:

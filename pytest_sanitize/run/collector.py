@@ -108,6 +108,10 @@ class Collector:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         plan, remarks = self._plan, Remarks.load_all(self._plan.directory)
+        for judgement in (judgement for each in remarks for judgement in each.parting):
+            if judgement.result.nodeid not in self._results:
+                self._results[judgement.result.nodeid] = judgement.result
+                self._findings += judgement.findings
         strays = group(finding for each in remarks for finding in each.strays)
         findings = tuple(group([*self._findings, *strays]))
         for finding in strays:

@@ -16,8 +16,9 @@ from typing import Any
 
 import pytest
 
-from pytest_sanitize.run import internals, startup, template
+from pytest_sanitize.run import carry, internals, startup, template
 from pytest_sanitize.run.crew import Birth, Crew
+from pytest_sanitize.run.fleet import Fleet
 from pytest_sanitize.run.home import Home
 from pytest_sanitize.run.leak_search import CANNOT_CHECK
 from pytest_sanitize.run.memory import Memory
@@ -33,6 +34,7 @@ _ECHO_SECONDS = 2.0
 class Controller:
     def __init__(self, config: pytest.Config, plan: Plan, memory: Memory) -> None:
         self._plan, self._memory = plan, memory
+        self._pid = os.getpid()
         self._logs = Path(os.environ[startup.LOGS])
         under_xdist = self._logs.name != "logs"
         self._birth = Birth(
@@ -52,17 +54,16 @@ class Controller:
             from pytest_sanitize.run.collector import Collector
 
             config.pluginmanager.register(Collector(config, plan, memory), "sanitize-collector")
+            config.pluginmanager.register(Fleet(plan, self._witness), "sanitize-fleet")
 
     def _on_interrupt(self, number: int, frame: object) -> None:
         """From a terminal it comes twice, directly and from the launcher."""
-        if time.monotonic() - self._interrupted > _ECHO_SECONDS:
+        if os.getpid() != self._pid:  # A process that a conftest forked.
+            template.restore_signals(self._on_interrupt)
+            signal.raise_signal(number)
+        elif time.monotonic() - self._interrupted > _ECHO_SECONDS:
             self._interrupted = time.monotonic()
             raise KeyboardInterrupt
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_setupnodes(self, config: pytest.Config) -> None:
-        internals.spare_snapshots(config)
-        os.environ[startup.OWN_LOGS] = "1"
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> Generator[None]:
@@ -107,13 +108,12 @@ class Controller:
                 raise
             scheduler.finish()
         finally:
-            scheduler.abandon()
+            self._remarks.parting = scheduler.abandon()
             self._routes.clear()
             if crew.isolated and (crew.lost_state or hasattr(config, "workerinput")):
                 internals.spare_snapshots(config)
             self._remarks.notes += crew.notes
-            self._remarks.python_tests, self._remarks.gil = len(scheduler.threaded), scheduler.gil
-            self._remarks.threaded = sum(scheduler.threaded.values())
+            self._remarks.threaded, self._remarks.gil = scheduler.threaded, scheduler.gil
             self._remarks.problems += [CANNOT_CHECK] if scheduler.leaks and not scheduler.leaks.works else []
         # Results that came in after the loop's last look.
         if session.shouldfail and not hasattr(config, "workerinput"):
@@ -139,7 +139,8 @@ class Controller:
         directory.mkdir()
         nodeids = tuple(item.nodeid for item in session.items)
         config = session.config
-        home = Home(directory, self._logs, nodeids, internals.base_temp(config), getattr(config, "workerinput", None))
+        workerinput = getattr(config, "workerinput", None)
+        home = Home(directory, self._logs, nodeids, internals.base_temp(config), workerinput, carry.seeds(config))
         home.save()
         return home
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import os
-import signal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -131,9 +130,7 @@ class Crew:
 
     def _fork_template(self, flavour: Flavour) -> None:
         def prepare() -> None:
-            for number, usual in ((signal.SIGINT, signal.default_int_handler), (signal.SIGTERM, signal.SIG_DFL)):
-                if signal.getsignal(number) == self._birth.on_interrupt:
-                    signal.signal(number, usual)
+            template.restore_signals(self._birth.on_interrupt)
             for pipe in self._birth.pipes:
                 with open(os.devnull, "r+b") as null:
                     os.dup2(null.fileno(), pipe)

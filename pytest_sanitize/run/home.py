@@ -15,6 +15,7 @@ class Home:
     nodeids: tuple[str, ...]  # Jobs name tests by their place in this list.
     base_temp: Path | None
     workerinput: dict[str, Any] | None  # xdist's, if the controller is one of its workers.
+    options: dict[str, Any]  # Those that a plugin chose at random, and that a spawned worker must not choose anew.
 
     @property
     def commands(self) -> Path:

@@ -104,6 +104,13 @@ def disown_finalizers() -> None:
     weakref.finalize._registry.clear()  # type: ignore[attr-defined]
 
 
+def borrow_processes(modules: Mapping[str, Any]) -> None:
+    """In a fork, multiprocessing refuses questions about the parent's processes, and yet ends them at exit."""
+    children: set[Any] = getattr(modules.get("multiprocessing.process"), "_children", set())
+    while children:
+        children.pop()._parent_pid = os.getpid()
+
+
 def run_exit_handlers() -> None:
     """For a process that is about to be killed. atexit has no public way."""
     atexit._run_exitfuncs()

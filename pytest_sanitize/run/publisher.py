@@ -44,7 +44,7 @@ class Publisher:
             self._announced = trial.index
             trial.item.ihook.pytest_runtest_logstart(nodeid=trial.item.nodeid, location=trial.item.location)
 
-    def publish(self, trial: Trial) -> None:
+    def publish(self, trial: Trial) -> Judgement:
         assert trial.shown is not None
         item, reports = trial.item, trial.shown.reports
         self.announce(trial)
@@ -73,6 +73,7 @@ class Publisher:
         for warning in trial.shown.warnings:
             relay.record_warning(item, warning)
         self._announced = None
+        return judgement
 
     def publish_late_errors(self, items: Sequence[pytest.Item]) -> None:
         for index, item in enumerate(items if self.late_errors else ()):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_sanitize.model import Finding
+from pytest_sanitize.run.publisher import Judgement
 
 
 @dataclass
@@ -16,8 +17,10 @@ class Remarks:
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     left_out: dict[str, int] = field(default_factory=dict)
-    python_tests: int = 0
-    threaded: int = 0  # Of those, how many ran two or more threads.
+    parting: list[Judgement] = field(
+        default_factory=list
+    )  # Published after an interrupt, when xdist no longer listens.
+    threaded: dict[int, bool] = field(default_factory=dict)  # Whether each Python test ran two or more threads.
     gil: bool = True
     selection: str = ""
     unsharded: int = 0  # How many tests were selected before sharding.

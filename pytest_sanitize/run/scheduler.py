@@ -15,7 +15,7 @@ from pytest_sanitize.run.leak_search import LeakSearch
 from pytest_sanitize.run.memory import Memory
 from pytest_sanitize.run.messages import Farewell, Job, Resume, Stop
 from pytest_sanitize.run.plan import Plan
-from pytest_sanitize.run.publisher import Publisher
+from pytest_sanitize.run.publisher import Judgement, Publisher
 from pytest_sanitize.run.repeats import Repeats
 from pytest_sanitize.run.reruns import Reruns
 from pytest_sanitize.run.retrace import Retrace
@@ -24,6 +24,9 @@ from pytest_sanitize.run.witness import Witness
 from pytest_sanitize.settings import Isolation, Repeat
 
 _RUN_AHEAD = 32  # Tests that a worker may be ahead of the reports.
+_CATCH_UP = (
+    3  # A leak check clears many tests at once. So many are published for each new one, to keep the worker busy.
+)
 
 
 class Scheduler:
@@ -34,7 +37,7 @@ class Scheduler:
         self._indices = {id(item): index for index, item in enumerate(crew.items)}
         self._retrace = Retrace(plan, crew, witness)
         self._reruns = Reruns(crew, plan.settings.reruns)
-        self._repeats = Repeats(session.config, self._run_now, self._renew)
+        self._repeats = Repeats(session.config, plan, self._run_now, self._renew)
         self.leaks = LeakSearch(plan, crew, witness) if plan.settings.checks_leaks and plan.shim else None
         self.threaded: dict[int, bool] = {}  # For each Python test that ran.
         self.gil = True
@@ -44,6 +47,7 @@ class Scheduler:
         self._queue: deque[Job] = deque()
         self._sent = 0  # How many of the queue the current worker has.
         self._unpublished: dict[int, Trial] = {}
+        self._cleared: deque[Trial] = deque()  # Final, and about to be published.
         self._in_progress: set[int] = set()  # Being repeated.
         crew.on_farewell = self._on_farewell
 
@@ -67,22 +71,29 @@ class Scheduler:
 
     def finish(self) -> None:
         self._drain(0)
-        if not self._stopping:
+        if self._stopping:
+            self._repeats.stop_all()
+        else:
             self._repeats.soak()
         self._in_progress.clear()
+        if self._repeats.shares and any(markers.repeat_of(item, self._settings) for item in self._crew.items):
+            self._publish_ready()
+            self._repeats.assist(self._crew.items)
         self._retire(Stop(finalize=True, last=self._crew.isolated))
         self._confirm_leaks()
         self._crew.retire(Stop(finalize=True, last=True))
         self._publish_ready()
+        self._publish_cleared(len(self._cleared))
         self._publisher.publish_late_errors(self._crew.items)
 
-    def abandon(self) -> None:
-        """After an interrupt: what had finished is still reported."""
+    def abandon(self) -> list[Judgement]:
+        """After an interrupt: what had finished is still reported, and returned for where nobody listens."""
         self._crew.close()
-        for trial in list(self._unpublished.values()):
-            if trial.shown:
-                trial.notes += ["the run ended before its leak check"] if self.leaks else []
-                self._publish(trial)
+        self._publish_cleared(len(self._cleared))
+        finished = [trial for trial in self._unpublished.values() if trial.shown]
+        for trial in finished:
+            trial.notes += ["the run ended before its leak check"] if self.leaks else []
+        return [self._publisher.publish(trial) for trial in finished if not self._ran_past_stop]
 
     def _drain(self, ahead: int) -> None:
         while len(self._queue) > ahead and not self._stopping:
@@ -183,9 +194,10 @@ class Scheduler:
         self._crew.retire(order)
         self._sent = 0
 
-    def _renew(self) -> None:
+    def _renew(self, interpreter: bool) -> None:
         self._retire(Stop(finalize=True))
-        self._crew.renew()
+        if interpreter:
+            self._crew.renew()
 
     def _is_leak_checked(self, trial: Trial) -> bool:
         return self.leaks is not None and not getattr(trial.item, "native", False)
@@ -209,23 +221,31 @@ class Scheduler:
                     self._reruns.run(trial, rerun=partial(self.leaks.rerun, trial))
 
     def _announce(self, trial: Trial) -> None:
-        if len(self._unpublished) == 1 and not self._is_leak_checked(trial):
+        if len(self._unpublished) == 1 and not self._cleared and not self._is_leak_checked(trial):
             self._publisher.announce(trial)
 
     def _publish_ready(self) -> None:
-        if self.leaks and self.leaks.batch:
+        if self.leaks and self.leaks.batch:  # No test passes before its leak check.
             if self._session.config.getoption("maxfail") and any(each.failures for each in self.leaks.batch.values()):
                 self._screen()
-            return  # No test passes before its leak check.
-        if len(self._in_progress) < len(self._unpublished):
+        elif len(self._in_progress) < len(self._unpublished):
+            self._publish_cleared(len(self._cleared))
             for trial in list(self._unpublished.values()):
                 if trial.index not in self._in_progress and not (self.leaks and self.leaks.holds(trial)):
-                    self._publish(trial)
+                    self._cleared.append(self._unpublished.pop(trial.index))
+        backlog = self._window and len(self._cleared) > self._window
+        self._publish_cleared(_CATCH_UP if backlog else len(self._cleared))
 
-    def _publish(self, trial: Trial) -> None:
-        del self._unpublished[trial.index]
-        if not self._session.shouldfail or not self.leaks:  # With -x, a batch may have run past the failure.
-            self._publisher.publish(trial)
+    def _publish_cleared(self, count: int) -> None:
+        for _ in range(count):
+            trial = self._cleared.popleft()
+            if not self._ran_past_stop:
+                self._publisher.publish(trial)
+
+    @property
+    def _ran_past_stop(self) -> bool:
+        """With -x, a batch may have run past the failure."""
+        return bool(self._session.shouldfail and self.leaks)
 
     def _on_farewell(self, farewell: Farewell) -> None:
         for index, finding in farewell.findings:

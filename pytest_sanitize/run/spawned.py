@@ -55,7 +55,7 @@ class Spawned:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
-        vars(config.option).update(numprocesses=None, dist="no", tx=[], cacheclear=False)
+        vars(config.option).update(numprocesses=None, dist="no", tx=[], cacheclear=False, **self._home.options)
         if self._home.workerinput is not None:
             vars(config).update(workerinput=self._home.workerinput, workeroutput={})
         return (yield)

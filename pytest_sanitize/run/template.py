@@ -43,14 +43,25 @@ class Seed:
     def fork(self) -> int:
         random.seed = self._seed
         state = random.getstate()
+        children = keeper.children(os.getpid()) if link.connected().plan.shim else ()
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # About threads, which `threads_remain` looks into.
             pid = os.fork()
-        if not pid and self.chosen:
-            random.setstate(state)
+        if not pid:
+            for child in children:
+                Shim().inherit_child(child)
+            if self.chosen:
+                random.setstate(state)
         return pid
+
+
+def restore_signals(controllers_handler: object) -> None:
+    """In a fork of the controller. A conftest's own handlers stay."""
+    for number, usual in ((signal.SIGINT, signal.default_int_handler), (signal.SIGTERM, signal.SIG_DFL)):
+        if signal.getsignal(number) == controllers_handler:
+            signal.signal(number, usual)
 
 
 def thread_count() -> int:
@@ -83,6 +94,7 @@ def serve_forks(home: Home, requests: Path, seed: Seed, serve: Serve, check_thre
             channel.receive(wait=True)
         if not channel.received.popleft():
             return
+        of_imports = frozenset(keeper.children(parent))
         child = seed.fork()
         if not child:
             channel.close()
@@ -92,13 +104,14 @@ def serve_forks(home: Home, requests: Path, seed: Seed, serve: Serve, check_thre
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             _live_as_fork(serve)
         keeper.tell(str(home.status), f"{'unsafe' if check_threads and threads_remain(1) else 'started'} {child}")
-        keeper.tell(str(home.status), f"ended {keeper.keep(child)}")
+        keeper.tell(str(home.status), f"ended {keeper.keep(child, of_imports)}")
 
 
 def _live_as_fork(serve: Serve) -> NoReturn:
     try:
         inherited = _exit_handlers()
         internals.disown_finalizers()
+        internals.borrow_processes(sys.modules)
         stop = serve()
         if stop.finalize and _threads_end():
             _drop_exit_handlers(inherited, keep_projects=stop.last)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import pytest
 
@@ -10,6 +13,16 @@ from pytest_sanitize.model import FailureCount, Finding
 from pytest_sanitize.run.attempt import Attempt
 
 _KEPT = 20  # Distinct findings, and distinct ways to fail.
+
+
+@dataclass(frozen=True)
+class Share:
+    """The runs that one controller made of another's test."""
+
+    shown: dict[str, Any]
+    counts: tuple[int, int, int, int]
+    findings: tuple[Finding, ...]
+    ways: tuple[FailureCount, ...]
 
 
 @dataclass
@@ -32,17 +45,10 @@ class Trial:
         return any(finding.fails for finding in self.findings.values())
 
     def add(self, attempt: Attempt) -> None:
-        if self.shown is None or _weight(attempt) > _weight(self.shown):
-            self.shown = attempt
         distinct: dict[str, Finding] = {}
         for finding in attempt.findings:
             distinct.setdefault(finding.fingerprint, finding)
-        for finding in distinct.values():
-            if finding.fingerprint in self.findings:
-                first = self.findings[finding.fingerprint]
-                self.findings[finding.fingerprint] = replace(first, count=first.count + 1)
-            elif len(self.findings) < _KEPT or not self.runs:
-                self.findings[finding.fingerprint] = finding
+        self._keep(attempt, distinct.values())
         if attempt.skipped:
             return
         retried = sum(str(report.outcome) == "rerun" for report in attempt.reports)  # By pytest-rerunfailures.
@@ -52,12 +58,34 @@ class Trial:
         if attempt.failed:
             self.failures += 1
             self.fresh_failures += attempt.fresh
-            way = _way(attempt)
-            key = way.description
-            if key not in self.ways and len(self.ways) >= _KEPT:
-                key, way = "", FailureCount("in other ways", 0)
-            way = self.ways.get(key, way)
-            self.ways[key] = replace(way, count=way.count + 1)
+            self._count(_way(attempt))
+
+    def packed(self) -> Share:
+        assert self.shown is not None
+        counts = (self.runs, self.failures, self.fresh_runs, self.fresh_failures)
+        return Share(self.shown.packed(), counts, tuple(self.findings.values()), tuple(self.ways.values()))
+
+    def absorb(self, share: Share) -> None:
+        self._keep(Attempt.unpacked(self.item, share.shown), share.findings)
+        own = (self.runs, self.failures, self.fresh_runs, self.fresh_failures)
+        self.runs, self.failures, self.fresh_runs, self.fresh_failures = map(operator.add, own, share.counts)
+        for way in share.ways:
+            self._count(way)
+
+    def _keep(self, attempt: Attempt, findings: Iterable[Finding]) -> None:
+        if self.shown is None or _weight(attempt) > _weight(self.shown):
+            self.shown = attempt
+        for finding in findings:
+            if first := self.findings.get(finding.fingerprint):
+                self.findings[finding.fingerprint] = replace(first, count=first.count + finding.count)
+            elif len(self.findings) < _KEPT or not self.runs:
+                self.findings[finding.fingerprint] = finding
+
+    def _count(self, way: FailureCount) -> None:
+        if way.description not in self.ways and len(self.ways) >= _KEPT:
+            way = FailureCount("in other ways", way.count)
+        earlier = self.ways.get(way.description)
+        self.ways[way.description] = replace(earlier, count=earlier.count + way.count) if earlier else way
 
     def restart(self) -> Attempt:
         """Forget the counts, to amend the shown run and add it again."""
@@ -77,10 +105,10 @@ def _weight(attempt: Attempt) -> tuple[bool, bool, bool]:
 def _way(attempt: Attempt) -> FailureCount:
     if finding := next((finding for finding in attempt.findings if finding.fails), None):
         place = f" at {finding.location.file}:{finding.location.line}" if finding.location else ""
-        return FailureCount(f"{finding.kind}{place}", 0, finding.fingerprint)
+        return FailureCount(f"{finding.kind}{place}", 1, finding.fingerprint)
     report = next(report for report in attempt.reports if report.failed)
     if crash := getattr(report.longrepr, "reprcrash", None):
         # By place and type, since the message holds values that differ from run to run.
         kind = "assertion" if crash.message.startswith("assert") else crash.message.partition(":")[0][:80]
-        return FailureCount(f"{kind} at {crash.path.rpartition('/')[2]}:{crash.lineno}", 0)
-    return FailureCount(str(report.longrepr).strip().partition("\n")[0][:120], 0)
+        return FailureCount(f"{kind} at {crash.path.rpartition('/')[2]}:{crash.lineno}", 1)
+    return FailureCount(str(report.longrepr).strip().partition("\n")[0][:120], 1)

@@ -24,6 +24,7 @@ from pytest_sanitize.run.messages import (
     Command,
     Event,
     Finished,
+    Interrupted,
     Job,
     Paused,
     Ready,
@@ -66,16 +67,23 @@ class Worker:
             elif isinstance(command, CheckLeaks):
                 self.send(self._executor.check_leaks())
             else:
-                result = self._executor.run(command)
-                waiting = not isinstance(result, Finished) or result.waiting
-                if isinstance(result, Finished) and waiting and not self._has_descriptors():
-                    result = replace(result, crippled=True)
-                self.send(result)
+                waiting = self._run(command)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         farewell = self._executor.finish()
         self.send(replace(farewell, carried=carry.pack(self._config) if command.finalize else {}))
         routes.clear()
         return command
+
+    def _run(self, job: Job) -> bool:
+        """Returns whether to wait for the controller's word."""
+        try:
+            result = self._executor.run(job)
+            if isinstance(result, Finished) and result.waiting and not self._has_descriptors():
+                result = replace(result, crippled=True)
+            self.send(result)
+        except KeyboardInterrupt:  # Just outside the test.
+            self.send(result := Interrupted())
+        return not isinstance(result, Finished) or result.waiting
 
     def send(self, event: Event) -> None:
         data = frame(event)

@@ -86,3 +86,29 @@ def test_an_orphan_is_named_and_ended_and_other_processes_are_innocent(suite, po
     assert f"port {port}" in finding["message"]
     assert (result.status, len(result.not_passed)) == (status, status), result
     assert not psutil.pid_exists(int(pid))
+
+
+@pytest.mark.parametrize(
+    ("tool", "options"), [("none", ()), ("tsan", ("-pxdist", "-n1"))], ids=["forked template", "spawned template"]
+)
+def test_a_conftests_processes_can_be_watched_from_every_worker(suite, tool, options):
+    suite.write(
+        """
+        import multiprocessing
+        def pytest_configure(config):
+            config.server = subprocess.Popen(["sleep", "600"])
+            config.helper = multiprocessing.get_context("fork").Process(target=time.sleep, args=[600], daemon=True)
+            config.helper.start()
+        """,
+        "conftest.py",
+    ).write("""
+        @pytest.mark.parametrize("worker", range(2))
+        def test_alive(pytestconfig, worker):
+            assert (pytestconfig.server.poll(), pytestconfig.helper.is_alive()) == (None, True)
+        def test_ended(pytestconfig):
+            bugs.fine()
+            pytestconfig.server.terminate()
+            assert pytestconfig.server.wait() == -signal.SIGTERM
+    """)
+    result = suite.run(tool, "--sanitize-isolation=test", "-Wignore", *options)
+    assert (result.totals, result.findings()) == ("3 passed", []), result

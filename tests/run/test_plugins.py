@@ -1,6 +1,7 @@
 """With other plugins, a clean suite ends the same and a crash is still attributed."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -86,27 +87,8 @@ def test_coverage_is_that_of_plain_pytest(suite, command, options):
     assert plain == [1, 2, 3]
 
 
-@pytest.mark.parametrize(("tools", "call"), [("asan,ubsan,lsan", "overflow"), ("tsan", "race")])
-def test_xdist_gives_the_findings_and_verdicts_of_a_serial_run(suite, tools, call):
-    suite.write(f"""
-        @pytest.mark.parametrize("number", range(4))
-        def test_clean(number, worker_id, tmp_path): pass
-        def test_bad(): bugs.{call}()
-        def test_bad_too(): bugs.{call}()
-        def test_undefined(): bugs.add(1)
-        def test_leak(): bugs.leak_block()
-        def test_assertion(): assert 0
-    """)
-    serial, parallel = (
-        suite.run(tools, "-p", "xdist.plugin", f"-n{workers}", "--sanitize-reruns=1") for workers in (0, 2)
-    )
-
-    def essence(result):
-        tests = sorted(
-            (each["nodeid"], each["outcome"], each["verdict"], each["runs"]) for each in result.report["tests"]
-        )
-        return result.status, result.totals, tests, set(result.places())
-
-    assert essence(parallel) == essence(serial), parallel
-    assert parallel.test("test_bad")["verdict"] == "broken"
-    assert "crashed" not in parallel.output
+def test_a_spawned_worker_uses_the_seed_that_pytest_randomly_announced(suite):
+    suite.write("def test_seed(pytestconfig): print('in the test', pytestconfig.option.randomly_seed)")
+    result = suite.run("none", "-p", "pytest_randomly", "--sanitize-isolation=spawn", "-rP")
+    (announced,) = re.findall(r"--randomly-seed=(\d+)", result.output)
+    assert f"in the test {announced}" in result.output

@@ -29,6 +29,10 @@ class Shim:
         """Record the stacks if that process exits. 0 ends the watch."""
         self._process.sanitize_guard_exit(ctypes.c_long(pid))
 
+    def inherit_child(self, pid: int) -> None:
+        """Let this process and its forks wait for a child of the process that they were forked from."""
+        self._process.sanitize_inherit_child(pid)
+
     def libraries_loaded(self) -> int:
         return int(self._process.sanitize_libraries_loaded())
 

@@ -128,6 +128,7 @@ __attribute__((constructor)) static void start(void) {
     start_crash();
     start_hang();
     start_threads();
+    start_children();
     start_reports();
     start_allocators();
     start_libraries();

@@ -39,6 +39,7 @@ int pool_release(void *block);             /* Likewise. */
 
 void start_crash(void);
 void start_threads(void);
+void start_children(void);
 void start_hang(void);
 void start_reports(void);
 void start_allocators(void);

@@ -1,0 +1,49 @@
+/* A server that a conftest started is not the child of a forked worker, so there Popen.poll() would take it for
+ * ended. waitpid answers for such a process from /proc, and leaves the reaping to its parent. */
+#include "shim.h"
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+
+enum { MAX_INHERITED = 256, RUNNING = -1, GONE = -2 };
+
+static pid_t inherited[MAX_INHERITED];
+static int inherited_count;
+static __typeof__(waitpid) *next;
+
+EXPORT void sanitize_inherit_child(pid_t pid) {
+    if (inherited_count < MAX_INHERITED) inherited[inherited_count++] = pid;
+}
+
+/* A zombie's wait status is the last field. */
+static int status_of(pid_t pid) {
+    char text[1024];
+    snprintf(text, sizeof text, "/proc/%d/stat", pid);
+    int fd = open(text, O_RDONLY | O_CLOEXEC);
+    long length = fd < 0 ? 0 : read(fd, text, sizeof text - 1);
+    if (fd >= 0) close(fd);
+    if (length <= 0) return GONE;
+    text[length] = 0;
+    return strrchr(text, ')')[2] == 'Z' ? atoi(strrchr(text, ' ')) : RUNNING;
+}
+
+EXPORT pid_t waitpid(pid_t pid, int *status, int options) {
+    if (!next) start_children();
+    pid_t result = next(pid, status, options);
+    for (int i = 0; result < 0 && errno == ECHILD && i < inherited_count; i++) {
+        if (inherited[i] != pid) continue;
+        int found;
+        while ((found = status_of(pid)) == RUNNING) {
+            if (options & WNOHANG) return 0;
+            if (usleep(5000)) return -1; /* A signal, for the caller to handle. */
+        }
+        if (found == GONE) return errno = ECHILD, -1;
+        if (status) *status = found;
+        return pid;
+    }
+    return result;
+}
+
+void start_children(void) { next = dlsym(RTLD_NEXT, "waitpid"); }
