@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 import sys
@@ -25,6 +24,7 @@ from pytest_sanitize.instrument.products import (
     ProjectBinary,
     Toolchain,
 )
+from pytest_sanitize.instrument.sources import file_hash
 from pytest_sanitize.instrument.wrapper import build_environment
 from pytest_sanitize.textfile import read_text
 
@@ -138,15 +138,7 @@ def _binaries(build: Path, system: str) -> tuple[ProjectBinary, ...]:
 
 
 def _digest_of(found: Sequence[ProjectBinary]) -> str:
-    return cache.digest(*(_content(binary.path) for binary in found))
-
-
-def _content(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as stream:
-        while block := stream.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()[:20]
+    return cache.digest(*(file_hash(binary.path) for binary in found))
 
 
 def _from_source(
@@ -205,7 +197,7 @@ def _survey(source: Path, known: Files) -> Files:
                 if relative in known and known[relative][0] == signature:
                     files[relative] = list(known[relative])
                 elif signature and path.is_file() and os.access(path, os.R_OK):
-                    files[relative] = [signature, _content(path)]
+                    files[relative] = [signature, file_hash(path)]
     return files
 
 
