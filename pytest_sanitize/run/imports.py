@@ -10,9 +10,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Sequence
     from importlib.metadata import Distribution, DistributionFinder
+    from types import ModuleType
 
     # For each top-level name: the unpacked wheel, whether all of it comes from there, and its plain libraries.
     Packages = dict[str, tuple[str, bool, list[str]]]
+
+IMPORTED = "imported"  # A module is noted with a second line: this, or the error that ended its import.
 
 
 def redirect(modules: dict[str, str], packages: Packages, note_loaded: Callable[[str], None]) -> None:
@@ -71,9 +74,21 @@ class InstrumentedFinder:
         note_loaded = self._note_loaded
 
         class NotingLoader(ExtensionFileLoader):
-            def exec_module(self, module: object) -> None:
+            def create_module(self, spec: ModuleSpec) -> ModuleType:
+                try:
+                    return super().create_module(spec)
+                except Exception as error:
+                    note_loaded(f"{file}\n{error!r}")
+                    raise
+
+            def exec_module(self, module: ModuleType) -> None:
                 note_loaded(file)
-                super().exec_module(module)  # type: ignore[arg-type]
+                try:
+                    super().exec_module(module)
+                except Exception as error:
+                    note_loaded(f"{file}\n{error!r}")
+                    raise
+                note_loaded(f"{file}\n{IMPORTED}")
 
         loader = NotingLoader(name, file)
         spec = ModuleSpec(name, loader, origin=file)

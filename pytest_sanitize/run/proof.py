@@ -16,6 +16,7 @@ from pytest_sanitize.instrument.binaries import remembered_info
 from pytest_sanitize.instrument.flags import compiled_tools
 from pytest_sanitize.instrument.products import BinaryKind, Product, ProjectBinary
 from pytest_sanitize.model import Binary, Tool
+from pytest_sanitize.run.imports import IMPORTED
 from pytest_sanitize.run.plan import Plan
 from pytest_sanitize.run.startup import stem
 
@@ -23,6 +24,11 @@ _NOTHING = (
     "no test loaded the instrumented code ({}), so this run shows nothing about it\n"
     "  remedy: check that the tests use the native code and not a pure-Python fallback; if the package cannot "
     "be imported from its checkout, try --sanitize-import=wheel"
+)
+_FAILED = (
+    "{} could not be imported, so this run shows nothing about it: {}\n"
+    "  remedy: mend that error, which a fallback may have hidden; if the module needs files that its build "
+    "generates, try --sanitize-import=wheel"
 )
 _PLAIN = (
     "{} was loaded, and it is not instrumented\n"
@@ -47,9 +53,7 @@ class Proof:
 
 
 def examine(plan: Plan) -> Proof:
-    record = plan.directory / "loaded"
-    names = record.read_bytes().split(b"\0") if record.exists() else []
-    loaded = {Path(os.path.realpath(os.fsdecode(name))) for name in names if name}
+    loaded, failed = _read_record(plan.directory / "loaded")
     needed = set(compiled_tools(plan.settings.tools))
     runtime_only = [Tool.LSAN] if Tool.LSAN in plan.settings.tools else []
     own = plan.instrumented.binaries
@@ -68,8 +72,20 @@ def examine(plan: Plan) -> Proof:
             doubts += outsider[1]
     if doubts or not own or any(each.loaded and _has(each.instrumented, needed) for each in binaries):
         return Proof(tuple(binaries), None, tuple(doubts))
+    for each in own:
+        if each.path in failed:
+            return Proof(tuple(binaries), _FAILED.format(each.name, failed[each.path]))
     listed = ", ".join(each.name for each in own[:3]) + ", ..." * (len(own) > 3)
     return Proof(tuple(binaries), _NOTHING.format(listed))
+
+
+def _read_record(record: Path) -> tuple[set[Path], dict[Path, str]]:
+    """What was loaded; and apart from that the modules whose import always failed, with the error."""
+    notes = os.fsdecode(record.read_bytes()).split("\0") if record.exists() else []
+    parts = [(Path(os.path.realpath(name)), end) for name, _, end in (note.partition("\n") for note in notes if note)]
+    imported = {path for path, end in parts if end == IMPORTED}
+    failed = {path: end for path, end in parts if end and path not in imported}
+    return {path for path, _ in parts} - failed.keys(), failed
 
 
 def _outsider(path: Path, products: Sequence[Product], needed: set[Tool]) -> tuple[Binary, list[str]] | None:

@@ -58,6 +58,16 @@ def test_a_module_of_the_package_that_the_build_left_out_is_no_pass(checkout):
     assert "the build did not make it" in result.output
 
 
+def test_a_module_whose_import_fails_into_a_fallback_is_no_proof(checkout):
+    source = '#include <Python.h>\nPyMODINIT_FUNC PyInit__fast(void) { return PyImport_ImportModule("absent"); }\n'
+    (checkout.root / "src/fast.c").write_text(source)
+    test = "def test_one():\n    try: import pkg._fast\n    except ImportError: pass"
+    result = checkout.write(test, prelude="").run("asan")
+    assert (result.status, result.totals) == (4, "1 passed"), result
+    assert "could not be imported" in result.output
+    assert "No module named 'absent'" in result.output
+
+
 def test_a_suite_that_loads_nothing_is_no_pass_unless_the_user_narrowed_it(suite):
     suite.write("def test_one(): pass", "tests/test_it.py", prelude="")
     result = suite.run("asan", "tests")
