@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    files.check_paths(options.report)
+    files.check_paths(options.report, [options.baseline] if options.baseline else [])
     baseline = Baseline.load(options.baseline) if options.baseline else None
     report = merging.merge_files(options.reports)
     if baseline and all(run.complete for run in report.runs):

@@ -61,16 +61,15 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _check(logs: Sequence[str], reports: Sequence[Path], source: Path) -> None:
-    files.check_paths(reports)
+    paths = [Path(log) for log in logs if log != STANDARD_INPUT]
+    files.check_paths(reports, paths)
     if not source.is_dir():
         raise SanitizeError(f"{source} is not a directory", "give --source the root of the checkout")
-    for path in (Path(log) for log in logs if log != STANDARD_INPUT):
+    for path in paths:
         if path.is_dir():
             raise SanitizeError(f"{path} is a directory", f"name the logs in it: {path}/*")
         if not path.exists():
             raise SanitizeError(f"{path} does not exist", "check the path; - reads standard input")
-        if any(report.exists() and report.samefile(path) for report in reports):
-            raise SanitizeError(f"the report would overwrite the log {path}", "give --report another path")
 
 
 def _read(log: str, notes: dict[str, None]) -> Iterator[str]:

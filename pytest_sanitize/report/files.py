@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Protocol
 
@@ -22,14 +22,16 @@ class Format(Protocol):
     def render(self, report: Report, root: Path | None = None) -> str: ...
 
 
-def check_paths(paths: Iterable[Path | str]) -> None:
-    """Refuses, before any work is done, a report that could not be written after it."""
+def check_paths(paths: Iterable[Path | str], inputs: Collection[Path] = ()) -> None:
+    """Refuses, before any work is done, a report that could not be written after it, or only over an input."""
     for path in map(Path, paths):
         _module_name(path)
-        check_writable(path)
+        _check_writable(path)
+        if path.exists() and any(each.exists() and each.samefile(path) for each in inputs):
+            raise SanitizeError(f"the report would overwrite its input {path}", "give --report another path")
 
 
-def check_writable(path: Path) -> None:
+def _check_writable(path: Path) -> None:
     import tempfile
 
     try:

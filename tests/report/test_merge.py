@@ -129,6 +129,14 @@ def test_a_reader_that_stops_early_costs_neither_the_report_nor_the_status():
     assert (done.returncode, done.stderr, len(json_file.load(Path("merged.json")).findings)) == (1, "", 1)
 
 
+def test_the_merged_report_is_not_written_over_the_baseline():
+    files.write_reports(sample(), ["old.json"])
+    main(["baseline", "old.json", "--output=known.json"])
+    before = Path("known.json").read_text()
+    assert main(["merge", "old.json", "--baseline=known.json", "--report=known.json"]) == 2
+    assert Path("known.json").read_text() == before
+
+
 def test_baseline_entries_that_no_job_saw_are_listed(merge):
     files.write_reports(sample(), ["old.json"])
     main(["baseline", "old.json", "--output=known.json"])
