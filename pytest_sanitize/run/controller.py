@@ -26,7 +26,7 @@ from pytest_sanitize.run.plan import Plan
 from pytest_sanitize.run.remarks import Remarks
 from pytest_sanitize.run.scheduler import Scheduler
 from pytest_sanitize.run.shim.calls import Shim
-from pytest_sanitize.run.witness import Witness
+from pytest_sanitize.run.witness import DISK_WAS_FULL, Witness
 
 _ECHO_SECONDS = 2.0
 
@@ -113,6 +113,7 @@ class Controller:
             if crew.isolated and (crew.lost_state or hasattr(config, "workerinput")):
                 internals.spare_snapshots(config)
             self._remarks.notes += crew.notes
+            self._remarks.problems += [DISK_WAS_FULL] if self._witness.disk_was_full else []
             self._remarks.threaded, self._remarks.gil = scheduler.threaded, scheduler.gil
             self._remarks.problems += [CANNOT_CHECK] if scheduler.leaks and not scheduler.leaks.works else []
         # Results that came in after the loop's last look.

@@ -141,6 +141,7 @@ class Scheduler:
             attempt = self._crew.result(worker, self._queue[0])
         self._queue.popleft()
         self._sent -= 1
+        self._witness.check_disk()
         predecessors = worker.ran[:-1] if attempt.failed else []
         if len(worker.ran) > 1 and worker.ran[-1] == worker.ran[-2]:
             worker.ran.pop()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,6 +19,7 @@ from pytest_sanitize.run.triage import UNINITIALISED, Triage
 
 _CORRUPTING = ("out-of-bounds-index", "insufficient-object-size", "dynamic-type-mismatch")
 _OF_NO_TEST = ("import", "shutdown")
+DISK_WAS_FULL = "the temporary directory was full, so reports may have been lost\n  remedy: make room, or set TMPDIR"
 
 
 class Witness:
@@ -25,6 +27,7 @@ class Witness:
         self._tools = plan.settings.tools
         self.triage = Triage(plan)
         self.evidence = Evidence(logs, self.triage.owns)
+        self.disk_was_full = False
         self.strays: dict[str, Finding] = {}  # Findings that belong to no test, by fingerprint.
 
     def of_test(self, attempt: Attempt, when: str, logged: Sequence[Finding], given: Sequence[Finding] = ()) -> None:
@@ -44,6 +47,11 @@ class Witness:
             findings = [_with_python_stack(finding, attempt.item) for finding in findings]
             expectations = markers.expectations(attempt.item, self._tools)
             attempt.add(self.triage.judge(findings, attempt.item.nodeid, expectations), when)
+
+    def check_disk(self) -> None:
+        """Valgrind and child processes lose their reports on a full disk, and say nothing."""
+        disk = os.statvfs(self.evidence.logs)
+        self.disk_was_full |= disk.f_blocks > 0 and not (disk.f_bavail if os.geteuid() else disk.f_bfree)
 
     def of_no_test(self, findings: Iterable[Finding], when: str) -> None:
         self._keep(self.triage.judge(self.triage.from_interpreter(findings, None), None), when)

@@ -6,7 +6,8 @@ import time
 
 import psutil
 import pytest
-from support.suites import line_of
+from support.projects import Checkout
+from support.suites import PROJECT, PYTEST, Suite, line_of
 
 WAITING = """
 def wait():
@@ -158,6 +159,29 @@ def test_a_full_disk_gives_no_false_pass(suite):
     result = suite.run("ubsan")
     assert (result.status, result.outcomes) == (1, {"test_undefined": "failed"}), result
     assert "could not be written" in result.output
+
+
+def test_a_run_during_which_the_disk_was_full_does_not_pass(suite):
+    """Filling a real file system takes the right to mount one."""
+    suite.write("os.statvfs = lambda path: os.statvfs_result((4096, 4096, 100, *[0] * 7))", "conftest.py")
+    result = suite.write("def test_clean(): bugs.fine()").run("ubsan")
+    assert (result.status, "the temporary directory was full" in result.output) == (4, True), result
+
+
+def test_a_read_only_checkout_needs_no_privileges(tmp_path):
+    checkout = Checkout.of(tmp_path, PROJECT, "project").root
+    cache = tmp_path / "cache"
+    suite = Suite(checkout, None, {"XDG_CACHE_HOME": str(cache), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    suite.write("def test_crash(): bugs.overflow()\ndef test_clean(): pass")
+    before = sorted(checkout.rglob("*"))
+    for path in (checkout, *before):
+        path.chmod(path.stat().st_mode & ~0o222)
+    # Without its capabilities root is bound by permissions, and can still read an interpreter in its home.
+    unprivileged = () if os.geteuid() else ("setpriv", "--bounding-set=-all", "--inh-caps=-all")
+    result = suite.run("asan", "test_it.py", command=(*unprivileged, *PYTEST))
+    assert result.places("test_crash") == [("heap-buffer-overflow", line_of("overflow"))], result
+    assert (result.outcomes["test_clean"], sorted(checkout.rglob("*"))) == ("passed", before)
+    assert [directory.stat().st_mode & 0o077 for directory in cache.iterdir()] == [0]
 
 
 def test_many_crashes_are_all_attributed_and_leave_nothing_behind(suite):
