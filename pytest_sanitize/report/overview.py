@@ -116,6 +116,13 @@ def loaded_binaries(report: Report) -> list[str]:
     return list(dict.fromkeys(paths))
 
 
+def unused_modules(report: Report) -> list[str]:
+    """Extension modules that no job loaded, as when an import fails over to a fallback."""
+    paths = dict.fromkeys(binary.path for run in report.runs for binary in run.binaries if binary.instrumented)
+    loaded = set(loaded_binaries(report))
+    return [path for path in paths if path not in loaded and (".cpython-" in path or ".abi3." in path)]
+
+
 def totals(report: Report) -> str:
     """`2 defects in 14 tests; 1,208 tests clean; 2 instrumented binaries loaded`. A test counts once across jobs."""
     hit = {result.nodeid for result in report.tests if result.findings}

@@ -25,6 +25,8 @@ def summary_lines(report: Report, verbose: bool = False) -> list[Line]:
         lines.append(line(repeats))
     if loaded := overview.loaded_binaries(report):
         lines.append(line(Span(f"loaded: {phrases.listed(loaded, most_names)}", ("light",))))
+        if unused := overview.unused_modules(report):
+            lines.append(line(f"never loaded, and so not checked: {phrases.listed(unused, most_names)}"))
     return lines + _run_lines(report)
 
 

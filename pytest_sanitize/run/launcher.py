@@ -18,6 +18,8 @@ from pytest_sanitize.errors import SanitizeError
 from pytest_sanitize.model import Report
 from pytest_sanitize.settings import Settings, read_settings
 
+_INTERRUPTED = "interrupted during the build"
+
 
 class Launcher:
     def __init__(self, config: pytest.Config, args: list[str]) -> None:
@@ -61,23 +63,30 @@ def _launch(config: pytest.Config, settings: Settings, directory: Path) -> int:
     from pytest_sanitize.run import carry, planning, postmortem, recipe
     from pytest_sanitize.run.supervisor import Supervisor, on_interrupt
 
-    planning.check(settings, directory)
+    def unfinished(status: pytest.ExitCode, problem: str) -> Report:
+        run = replace(planning.describe(settings), complete=False, proof=False, status=int(status), problems=(problem,))
+        return Report((run,))
+
+    if settings.reports:
+        from pytest_sanitize.report.files import check_paths, write_reports
+
+        check_paths(settings.reports, list(filter(None, [settings.baseline])))
+        # A report left over from an earlier run must not pass for this one's, even after SIGKILL.
+        stale = filter(Path.exists, settings.reports)
+        write_reports(unfinished(pytest.ExitCode.INTERRUPTED, "the run did not end"), stale, announce=False)
     try:
         with on_interrupt(signal.default_int_handler):
+            planning.check(settings, directory)
             plan = planning.make_plan(config, settings, directory, _say)
             recipe.write_recipe(plan)
             plan.save()
-    except (SanitizeError, KeyboardInterrupt) as error:
-        # A report left over from an earlier run must not pass for this one's.
-        failed = isinstance(error, SanitizeError)
-        status = pytest.ExitCode.USAGE_ERROR if failed else pytest.ExitCode.INTERRUPTED
-        problem = str(error) if failed else "interrupted during the build"
-        run = replace(planning.describe(settings), complete=False, proof=False, status=int(status), problems=(problem,))
-        _write(Report((run,)), settings, config)
-        if failed:
-            raise
-        _say(problem)
-        return status
+    except SanitizeError as error:
+        _write(unfinished(pytest.ExitCode.USAGE_ERROR, str(error)), settings, config)
+        raise
+    except KeyboardInterrupt:
+        _write(unfinished(pytest.ExitCode.INTERRUPTED, _INTERRUPTED), settings, config)
+        _say(_INTERRUPTED)
+        return pytest.ExitCode.INTERRUPTED
     supervisor = Supervisor(
         plan, debugging=bool(settings.wrap or getattr(config.known_args_namespace, "usepdb", False))
     )

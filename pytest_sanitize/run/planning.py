@@ -29,10 +29,6 @@ from pytest_sanitize.tools.environment import for_python
 def check(settings: Settings, directory: Path) -> None:
     """All that can be refused before a build."""
     skip_leak_check_at_exit()
-    if settings.reports:
-        from pytest_sanitize.report.files import check_paths
-
-        check_paths(settings.reports)
     if settings.baseline:
         from pytest_sanitize.report.baseline import Baseline
 

@@ -40,7 +40,9 @@ except ImportError:
 def write_recipe(plan: Plan) -> None:
     begin = _BEGIN.format(parent=_PACKAGE_PARENT, directory=str(plan.directory))
     _write_hook(plan, begin)
-    launch = for_python(plan.settings.tools, Path(startup.LOGS_PLACEHOLDER), plan.settings, os.environ, plan.directory)
+    # The interpreter's own runtime is active whatever was asked for, and needs our options too.
+    active = tuple(dict.fromkeys((*plan.settings.tools, *plan.instrumented.interpreter_tools)))
+    launch = for_python(active, Path(startup.LOGS_PLACEHOLDER), plan.settings, os.environ, plan.directory)
     shim = [_plain_path(plan.shim, plan.directory)] if plan.shim else []
     binaries = plan.instrumented.binaries
     # Without a runtime of its own, only the shim can report the crash of an executable that a test starts.
@@ -74,7 +76,7 @@ def _plain_path(library: Path, directory: Path) -> str:
 
 def _variables(plan: Plan) -> dict[str, str]:
     tools = plan.settings.tools
-    env: dict[str, str] = {}
+    env = {"PYTEST_SANITIZE": ",".join(tools)}
     watched = plan.instrumented.preload or plan.instrumented.interpreter_tools or Tool.VALGRIND in tools
     if watched and {Tool.ASAN, Tool.LSAN, Tool.TSAN, Tool.VALGRIND} & set(tools) and not FREE_THREADED:
         # pymalloc hides the bounds of Python's objects. The shim's allocator also stills Valgrind's noise.

@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from pytest_sanitize.model import FailureCount, Finding
+from pytest_sanitize.report.phrases import place
 from pytest_sanitize.run.attempt import Attempt
 
 _KEPT = 20  # Distinct findings, and distinct ways to fail.
@@ -104,8 +105,8 @@ def _weight(attempt: Attempt) -> tuple[bool, bool, bool]:
 
 def _way(attempt: Attempt) -> FailureCount:
     if finding := next((finding for finding in attempt.findings if finding.fails), None):
-        place = f" at {finding.location.file}:{finding.location.line}" if finding.location else ""
-        return FailureCount(f"{finding.kind}{place}", 1, finding.fingerprint)
+        where = f" at {place(finding.location)}" if finding.location else ""
+        return FailureCount(f"{finding.kind}{where}", 1, finding.fingerprint)
     report = next(report for report in attempt.reports if report.failed)
     if crash := getattr(report.longrepr, "reprcrash", None):
         # By place and type, since the message holds values that differ from run to run.

@@ -65,3 +65,4 @@ def test_ubsan_beside_the_interpreter_s_runtime_hides_no_leak_and_the_status_is_
     assert (result.not_passed, result.places()) == ({"test_leak": "failed"}, [("memory-leak", line_of("leak_block"))])
     result = suite.run("asan,ubsan,lsan", "-k", "clean", command=command)
     assert (result.status, result.totals) == (0, "1 passed, 1 deselected"), result
+    assert suite.run("ubsan", "-k", "clean", command=command).status == 0

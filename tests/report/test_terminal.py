@@ -20,7 +20,7 @@ from support.reports import (
     with_text_everywhere,
 )
 
-from pytest_sanitize.model import FailureCount, Finding, Frame, Location, Report, Role, Stack, Verdict
+from pytest_sanitize.model import Binary, FailureCount, Finding, Frame, Location, Report, Role, Run, Stack, Verdict
 from pytest_sanitize.report import phrases, terminal
 from pytest_sanitize.report.kinds import explanation
 
@@ -233,3 +233,10 @@ def test_what_every_run_imports_pulls_in_no_heavy_library():
     code = "import sys; from pytest_sanitize.report import baseline, files, json_file, terminal; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"jinja2", "pygments", "junit_xml", "pytest"}.intersection(modules)
+
+
+def test_the_summary_names_a_module_that_no_test_loaded():
+    binaries = (Binary("pkg/_a.abi3.so", ("asan",), True), Binary("pkg/_b.abi3.so", ("asan",), False))
+    run = Run("asan", ("asan",), binaries=(*binaries, Binary("bin/tool", ("asan",), False)))
+    summary = terminal.plain(terminal.summary_lines(Report((run,)), False))
+    assert "never loaded, and so not checked: pkg/_b.abi3.so" in summary.splitlines()

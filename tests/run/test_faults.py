@@ -68,13 +68,16 @@ def test_an_interrupt_in_the_build_leaves_no_process(suite, number):
 
 
 def test_after_sigkill_nothing_remains_and_the_next_run_is_right(suite, tmp_path):
-    process = suite.write(IN_A_TEST).start("asan", TMPDIR=str(tmp_path))
+    earlier = tmp_path / "earlier.md"
+    earlier.write_text("all passed")
+    process = suite.write(IN_A_TEST).start("asan", f"--sanitize-report={earlier}", TMPDIR=str(tmp_path))
     descendants = descendants_once_waiting(suite, process)
     (directory,) = tmp_path.glob("pytest-sanitize-*")
     assert directory.stat().st_mode & 0o077 == 0
     process.kill()
     suite.finish(process)
     assert (survivors(descendants), directory.exists()) == ([], False)
+    assert "the run did not end" in earlier.read_text()
     assert suite.run("asan", "-k", "not waits").totals == "1 failed, 2 passed, 1 deselected"
 
 
