@@ -51,7 +51,8 @@ class NativeItem(pytest.Item):
         return tuple(named) or sources
 
     def reportinfo(self) -> tuple[Path, int, str]:
-        title = self.case.name if self.case else self.suite.name
+        # Where an id ends with the title, `pytest -v` turns its dots into `::`, and what it shows selects nothing.
+        title = f"{self.case.name} in {self.suite.name}" if self.case else f"{self.suite.name}{' ' * ('.' in self.name)}"
         if self.case and self.case.line and len(self.sources) == 1:
             return self.sources[0], self.case.line - 1, title
         return self.path, (self.suite.declared.line or 1) - 1, title

@@ -219,6 +219,11 @@ def test_a_wrapper_that_passes_no_arguments_on_is_one_test(result):
     assert result.outcomes["sealed"] == "passed"
 
 
+def test_a_verbose_run_shows_ids_that_can_be_pasted(sandbox, project, result):
+    nodeid = "CMakeLists.txt::Order::Order.frees"
+    assert f"{nodeid} PASSED" in sandbox.pytest(project, "asan", "-v", nodeid).output
+
+
 def test_repeats_really_run(sandbox, project, build):
     (build / "repeats").unlink()
     repeated = sandbox.pytest(project, "asan", "--sanitize-repeat=4", "CMakeLists.txt::Trouble::Trouble.innocent")
