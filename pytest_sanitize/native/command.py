@@ -24,13 +24,14 @@ from pytest_sanitize.instrument.flags import compiled_tools
 from pytest_sanitize.instrument.products import Toolchain
 from pytest_sanitize.instrument.toolchain import find_toolchain, runtimes
 from pytest_sanitize.model import Binary, Finding, Frame, Tool
-from pytest_sanitize.native.watch import Instruments, Watch, end, end_families, family_of
-from pytest_sanitize.parse.log import startup_hint
+from pytest_sanitize.native.watch import Instruments, Watch, end, end_families, family_of, unchecked_import
+from pytest_sanitize.parse.startup import startup_hint
 from pytest_sanitize.run import orphans
 from pytest_sanitize.run.shim import build_shim
 from pytest_sanitize.settings import Settings
 
 _SYSTEM = re.compile(r"/(usr/(?!local/|src/)|lib|s?bin/)|.*/(lib)?python[\d.]*t?(\.so[\d.]*)?$|.*/lib-dynload/")
+_MODULE = re.compile(r"\.(cpython-[^.]*|abi3)\.so$")
 _SHIM = "libpytest_sanitize.so"
 _TAIL = 1 << 16
 
@@ -78,6 +79,8 @@ def run_command(command: Sequence[str], settings: Settings) -> Ending:
             findings += stopped + orphans.end_leaked(keeper.children(os.getpid()))
             ran = dict.fromkeys([program, *(path.resolve() for path in watch.started())])
             hint = startup_hint(watch.evidence.unparsed + errors) if not findings else None
+            if cause := unchecked_import(watch.started(), lambda path: bool(_MODULE.search(path.name))):
+                hint = f"{cause}; make that Python the command, and the runtime is preloaded"
     infos = {path: binaries.remembered_info(path) for path in ran if owns(Frame(module=str(path)))}
     seen = [Binary(str(path), tuple(map(str, it.tools)), True) for path, it in infos.items() if it]
     leaks_checked = not python and (

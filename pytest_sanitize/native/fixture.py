@@ -71,7 +71,7 @@ class Native:
         command = [str(self.path(target)), *map(str, args)]
         if timeout is not None:
             timeout *= self._link.plan.settings.timeout_scale
-        with closing(Watch(self._around.instruments, os.environ if env is None else env)) as watch:
+        with closing(self._around.watch(os.environ if env is None else env)) as watch:
             stdin = watch.scratch / "input"
             stdin.write_bytes(input.encode() if isinstance(input, str) else input or b"")
             run = execute(watch, command, Path(cwd) if cwd else None, timeout, stdin=stdin, errors_apart=True)
@@ -89,7 +89,7 @@ class Native:
         import pexpect
 
         path = self.path(target)
-        watch = Watch(self._around.instruments, options.pop("env", None) or os.environ)
+        watch = self._around.watch(options.pop("env", None) or os.environ)
         command = [*watch.prefix, str(path), *map(str, args)]
         options = {"encoding": "utf-8", "codec_errors": "replace", **options}
         child: pexpect.spawn[Any] = pexpect.spawn(command[0], command[1:], env=watch.environment, **options)

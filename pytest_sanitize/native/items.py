@@ -16,6 +16,7 @@ from pytest_sanitize.native.frameworks.protocol import Case
 from pytest_sanitize.native.runner import Runner
 from pytest_sanitize.native.suites import Suite
 from pytest_sanitize.run import link
+from pytest_sanitize.run.evidence import is_fatal
 from pytest_sanitize.settings import Isolation
 
 _SHOWN_OUTPUT = 200_000
@@ -52,7 +53,9 @@ class NativeItem(pytest.Item):
 
     def reportinfo(self) -> tuple[Path, int, str]:
         # Where an id ends with the title, `pytest -v` turns its dots into `::`, and what it shows selects nothing.
-        title = f"{self.case.name} in {self.suite.name}" if self.case else f"{self.suite.name}{' ' * ('.' in self.name)}"
+        title = (
+            f"{self.case.name} in {self.suite.name}" if self.case else f"{self.suite.name}{' ' * ('.' in self.name)}"
+        )
         if self.case and self.case.line and len(self.sources) == 1:
             return self.sources[0], self.case.line - 1, title
         return self.path, (self.suite.declared.line or 1) - 1, title
@@ -87,6 +90,8 @@ class NativeItem(pytest.Item):
             raise pytest.skip.Exception(ruling.message, _use_item_location=True)
         if ruling.outcome is Outcome.FAILED:
             raise self._failure(ruling.message)
+        if ending := next((found for found in ruling.findings if is_fatal(found) and not found.when), None):
+            pytest.xfail(f"ended by {ending.kind}")  # Even if the finding is excused, the test did not pass.
 
     def _failure(self, message: str) -> BaseException:
         return pytest.fail.Exception(message.replace(f"{self.config.rootpath}/", ""), pytrace=False)

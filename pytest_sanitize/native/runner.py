@@ -24,7 +24,7 @@ from pytest_sanitize.native.rulings import Ruling, rule_on_command
 from pytest_sanitize.native.stage import Stage
 from pytest_sanitize.native.suites import Suite
 from pytest_sanitize.native.surroundings import Surroundings
-from pytest_sanitize.native.watch import Watch, adopted
+from pytest_sanitize.native.watch import adopted, unchecked_import
 from pytest_sanitize.settings import Isolation
 
 DEFAULT_SECONDS = 1500.0  # CTest's.
@@ -107,9 +107,13 @@ class Runner:
 
     def _perform(self, test: DeclaredTest, added: Sequence[str], timeout: float) -> tuple[Ruling, Sequence[int]]:
         _check_program(test)
-        base = test.environment_from(os.environ)
-        with closing(Watch(self._around.instruments, base, own_status=True)) as watch:
+        script = self._around.find_executable(test.command[:1], test.directory) is None
+        with closing(self._around.watch(test.environment_from(os.environ), own_status=True, script=script)) as watch:
             run = execute(watch, [*test.command, *added], test.directory, timeout)
+        if cause := unchecked_import(run.started, lambda path: path.resolve() in self._around.modules):
+            raise SanitizeError(
+                cause, "have the test run pytest's own Python, and add to PYTHONPATH without replacing it"
+            )
         self._around.ran([test.directory / test.command[0], *run.started])
         run = replace(run, findings=self._around.unplanned(run.findings))
         return rule_on_command(test.expectation, run, self._settings.ignore), run.survivors
@@ -130,7 +134,7 @@ class Runner:
     def _launch(self, suite: Suite, timeout: float, cases: Sequence[Case]) -> tuple[Execution, Transcript]:
         framework, directory = suite.framework, suite.declared.directory
         assert framework
-        with closing(Watch(self._around.instruments, suite.environment(os.environ))) as watch:
+        with closing(self._around.watch(suite.environment(os.environ))) as watch:
             command = suite.command([*framework.select(cases), *framework.record(watch.scratch)])
             heartbeat = Heartbeat(watch.scratch / framework.progress, framework.case_start)
             run = execute(watch, command, directory, timeout, heartbeat)
@@ -142,11 +146,12 @@ class Runner:
         """The debugger's stand-in takes the executable's place, also among a wrapper's arguments."""
         command = suite.command(suite.framework.select([case]) if suite.framework and case else ())
         directory = suite.declared.directory
-        place = self._around.find_executable(command, directory) or 0
-        with closing(Watch(self._around.instruments, suite.environment(os.environ))) as watch:
+        found = self._around.find_executable(command, directory)
+        place, script = found or 0, found is None
+        with closing(self._around.watch(suite.environment(os.environ), script=script)) as watch:
             stand_in = watch.scratch / "stand-in"
-            script = f'#!/bin/sh\nexec {shlex.join([*self._around.debugger, command[place]])} "$@"\n'
-            stand_in.write_bytes(os.fsencode(script))
+            text = f'#!/bin/sh\nexec {shlex.join([*self._around.debugger, command[place]])} "$@"\n'
+            stand_in.write_bytes(os.fsencode(text))
             stand_in.chmod(0o700)
             wrapped = [*command[:place], str(stand_in), *command[place + 1 :]]
             subprocess.run(

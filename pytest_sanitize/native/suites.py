@@ -160,7 +160,7 @@ class Lister:
         timeout = max(min(filter(None, limits)), 2.0) * settings.timeout_scale
         # A fixture may have yet to make the directory.
         directory = test.directory if test.directory.is_dir() else Path(suite.head[-1]).parent
-        watch = Watch(self._instruments, suite.environment(self._base))
+        watch = Watch(self._instruments, self._around.environment(suite.environment(self._base)))
         watch.environment["LSAN_OPTIONS"] = "detect_leaks=0"
         runs: list[Execution] = []
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING
 from pytest_sanitize.instrument.products import BinaryKind
 from pytest_sanitize.model import Finding, Frame
 from pytest_sanitize.native.places import is_planned_death, may_be_planned_death
-from pytest_sanitize.native.watch import Instruments
+from pytest_sanitize.native.watch import Instruments, Watch
 from pytest_sanitize.run import link
 from pytest_sanitize.run.plan import Plan
+from pytest_sanitize.run.recipe import hook_path
 from pytest_sanitize.symbols.project import Project
 
 if TYPE_CHECKING:
@@ -35,6 +36,25 @@ class Surroundings:
     @cached_property
     def executables(self) -> frozenset[Path]:
         return frozenset(it.path for it in self.plan.instrumented.binaries if it.kind is BinaryKind.EXECUTABLE)
+
+    @cached_property
+    def modules(self) -> frozenset[Path]:
+        return frozenset(it.path for it in self.plan.instrumented.binaries if it.module)
+
+    def watch(self, base: Mapping[str, str], own_status: bool = False, script: bool = False) -> Watch:
+        return Watch(self.instruments, self.environment(base, script), own_status)
+
+    def environment(self, base: Mapping[str, str], script: bool = False) -> dict[str, str]:
+        """The hook that puts Python under the tool is only for a `script` that may load the project's code.
+
+        It would restart an executable that embeds Python, and switch off leak checks below a script that starts one.
+        """
+        hook = hook_path(self.plan).partition(os.pathsep)[0]
+        paths = [path for path in base.get("PYTHONPATH", "").split(os.pathsep) if path != hook]
+        if script and self.executables != self.project.binaries:
+            paths = [hook, *(paths if any(paths) else ())]
+        others = {name: value for name, value in base.items() if name != "PYTHONPATH"}
+        return {**others, "PYTHONPATH": os.pathsep.join(paths)} if any(paths) else others
 
     def find_executable(self, command: Sequence[str], directory: Path) -> int | None:
         """The first word that names one of the project's executables."""

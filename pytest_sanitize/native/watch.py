@@ -7,9 +7,10 @@ import shutil
 import signal
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -102,10 +103,10 @@ class Watch:
         return [pid for pid in sorted(adopted()) if was_started_in(pid, self.scratch)]
 
     def started(self) -> list[Path]:
-        """Every program that ran, and every library that was loaded."""
+        """Every program that ran, and every library that was loaded, in their order."""
         with suppress(FileNotFoundError):
             names = (self.scratch / "started").read_bytes().split(b"\0")
-            return [Path(os.fsdecode(name)) for name in dict.fromkeys(names) if name]
+            return [Path(os.fsdecode(name)) for name in names if name]
         return []
 
     def stop_hung(self, pid: int, message: str) -> Finding:
@@ -142,6 +143,14 @@ def _without_indirect_leaks(findings: list[Finding]) -> list[Finding]:
     indirect = [finding for finding in leaks if "indirectly lost" in finding.message]
     dropped = indirect[1:] if len(indirect) == len(leaks) else indirect
     return [finding for finding in findings if finding not in dropped]
+
+
+def unchecked_import(started: Sequence[Path], is_module: Callable[[Path], bool]) -> str | None:
+    """ASan's runtime sees no allocation if it came in late, with a module: it then follows that one in the list."""
+    for library, following in pairwise(started):
+        if following.name.startswith(("libasan", "libclang_rt.asan")) and is_module(library):
+            return f"{library.name} was imported by a Python without ASan's runtime, so it was not checked"
+    return None
 
 
 def without_valgrind(instruments: Instruments) -> Instruments:

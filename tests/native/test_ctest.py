@@ -1,3 +1,4 @@
+import json
 import re
 import sys
 
@@ -191,6 +192,13 @@ def test_a_shard_runs_what_its_tests_depend_on(sandbox, project, result):
 def test_each_repeat_of_a_fixtures_own_tests_finds_the_state_that_it_expects(sandbox, project, result):
     repeated = sandbox.pytest(project, TOOLS, "--sanitize-repeat=3", "-k", "room")
     assert (repeated.status, [test["runs"] for test in repeated.report["tests"]]) == (0, [3, 3, 3]), repeated.output
+
+
+def test_a_known_crash_fails_nothing_and_is_no_pass(sandbox, project, result, tmp_path):
+    (tmp_path / "report.json").write_text(json.dumps(result.report))
+    sandbox.command(tmp_path, "baseline", "report.json", "--output=known.json")
+    known = sandbox.pytest(project, TOOLS, f"--sanitize-baseline={tmp_path / 'known.json'}", "-k", "wraps or but_over")
+    assert (known.status, known.outcomes) == (0, {"will_fail_but_overflows": "xfailed", "wraps": "passed"})
 
 
 def test_an_ignored_leak_does_not_hide_the_exit_status(sandbox, project, result):

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 
@@ -36,6 +37,13 @@ def test_python_gets_the_runtime_that_its_libraries_need(sandbox, programs):
     script = "import ctypes as c; c.CDLL('./library.so').main(2, (c.c_char_p * 2)(b'', b'overflow'))"
     result = sandbox.command(programs, "run", "--sanitize=asan", "--", sys.executable, "-c", script)
     assert [found["kind"] for found in result.report["findings"]] == ["heap-buffer-overflow"], result.output
+
+
+def test_a_module_that_a_python_behind_a_script_imports_unchecked_is_no_pass(sandbox, programs):
+    shutil.copy(programs / "library.so", programs / "module.abi3.so")
+    script = f"{sys.executable} -c \"import ctypes; ctypes.CDLL('./module.abi3.so')\""
+    result = sandbox.command(programs, "run", "--sanitize=asan", "--", "sh", "-c", script)
+    assert (result.status, "without ASan's runtime" in result.output) == (4, True), result.output
 
 
 def test_input_output_and_status_pass_through(sandbox, programs):

@@ -58,7 +58,7 @@ class Catch2:
                 specs.append(argument)
         single = None
         if len(specs) == 1 and not files and re.fullmatch(r'(\\.|[^\\,\[*~"])+', specs[0]):
-            single = re.sub(r"\\(.)", r"\1", specs[0])
+            single = re.sub(r"\\(.)", r"\1", specs[0]).strip()
         return Arguments((*files, *specs), tuple(others), single)
 
     def list_cases(self, ask: Ask, selection: Sequence[str], scratch: Path) -> list[Case]:

@@ -1,0 +1,54 @@
+"""Declared tests that run Python, or embed it."""
+
+import sys
+
+import pytest
+
+MODULE = """
+    #include <Python.h>
+    static PyObject *poke(PyObject *self, PyObject *index) {
+        char *block = malloc(4);
+        block[PyLong_AsLong(index)] = 1;
+        free(block);
+        Py_RETURN_NONE;
+    }
+    static PyMethodDef methods[] = {{"poke", poke, METH_O}, {NULL}};
+    static PyModuleDef module = {PyModuleDef_HEAD_INIT, "blocks", NULL, -1, methods};
+    PyMODINIT_FUNC PyInit_blocks(void) { return PyModule_Create(&module); }
+"""
+EXTENSION = """
+    find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+    Python_add_library(blocks MODULE WITH_SOABI blocks.c)
+    add_test(NAME inside COMMAND ${Python_EXECUTABLE} ${CMAKE_SOURCE_DIR}/check.py 3)
+    add_test(NAME outside COMMAND ${Python_EXECUTABLE} ${CMAKE_SOURCE_DIR}/check.py 4)
+    set_tests_properties(inside outside PROPERTIES ENVIRONMENT PYTHONPATH=${CMAKE_BINARY_DIR})
+    add_test(NAME escaped COMMAND sh -c "PYTHONPATH=. ${Python_EXECUTABLE} ${CMAKE_SOURCE_DIR}/check.py 4")
+"""
+DRIVEN = f"""
+    add_executable(probe probe.c)
+    add_test(NAME driven COMMAND {sys.executable} ${{CMAKE_SOURCE_DIR}}/drive.py $<TARGET_FILE:probe> leak)
+    add_test(NAME search_path COMMAND probe getenv PYTHONPATH)
+    set_tests_properties(search_path PROPERTIES PASS_REGULAR_EXPRESSION "^mine\\n")
+"""
+
+
+@pytest.fixture(scope="module")
+def extension(sandbox):
+    files = {"blocks.c": MODULE, "check.py": "import sys, blocks; blocks.poke(int(sys.argv[1]))"}
+    return sandbox.pytest(sandbox.project("extension", EXTENSION, files), "asan")
+
+
+def test_a_script_with_its_own_search_path_runs_under_the_tool(extension):
+    assert extension.outcomes["inside"] == "passed"
+    assert extension.kinds("::outside") == ["heap-buffer-overflow"]
+
+
+def test_a_python_that_escapes_the_runtime_is_no_pass(extension):
+    assert extension.outcomes["escaped"] == "failed"
+    assert "without ASan's runtime" in extension.test("::escaped")["message"]
+
+
+def test_executables_keep_their_leak_check_below_a_script_and_get_no_python_hook(sandbox):
+    project = sandbox.project("driven", DRIVEN, {"drive.py": "import subprocess, sys; subprocess.run(sys.argv[1:])"})
+    result = sandbox.pytest(project, "asan", PYTHONPATH="mine")
+    assert (result.kinds("::driven"), result.outcomes["search_path"]) == (["memory-leak"], "passed")
