@@ -131,8 +131,8 @@ class Evidence:
         with (self.logs / name).open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             offset = self._offsets.get(name, 0)
-            file.seek(offset if offset <= size else 0)  # A runtime that reopens its log truncates it.
-            data = file.read(_READ_LIMIT)
+            start = file.seek(offset if offset <= size else 0)  # A runtime that reopens its log truncates it.
+            data = file.read(min(size - start, _READ_LIMIT))  # ASan takes long over a large buffer, used or not.
             quiet = 0
             while running and data and len(data) < _READ_LIMIT and quiet < (100 if whole else 10):
                 if _FINISHED.search(data[-600:]):

@@ -264,14 +264,15 @@ class RemoteWorker:
                 os.kill(self.pid, number)
 
     def _pass_on_stderr(self) -> None:
-        while not self._captures and (data := os.read(self._stderr, 1 << 20)):
+        while not self._captures and (data := os.read(self._stderr, 1 << 13)):
             sys.stdout.flush()
             with open(2, "wb", closefd=False) as stderr:
                 stderr.write(data)
 
     @staticmethod
     def _tail(descriptor: int, limit: int = OUTPUT_LIMIT) -> str:
-        return os.pread(descriptor, limit, max(0, os.fstat(descriptor).st_size - limit)).decode(errors="replace")
+        size = os.fstat(descriptor).st_size
+        return os.pread(descriptor, min(size, limit), max(0, size - limit)).decode(errors="replace")
 
     def _close(self) -> None:
         if not self._closed:
