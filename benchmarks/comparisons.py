@@ -36,7 +36,7 @@ def multidict(bench: Bench) -> Iterator[Row]:
     arguments = ("--no-cov", *ignored, "tests" if bench.scale >= 1 else "tests/test_istr.py")
     subject = published(bench, "multidict", "7.3.0", requirements, *arguments)
     shows = r"\b\d{4} passed" if bench.scale >= 1 else r"\b\d+ passed"
-    ours, theirs = bench.medians(subject.pytest(ASAN, shows=shows), subject.by_hand(shows=shows))
+    ours, theirs = bench.once_each(subject.pytest(ASAN, shows=shows), subject.by_hand(shows=shows))
     yield Row(f"multidict 7.3.0, `{arguments[-1]}`", ours, BY_HAND, theirs, 1.15)
 
 
@@ -120,7 +120,7 @@ def many_tests(bench: Bench) -> Iterator[Row]:
     small, large = generated(bench, few), generated(bench, 10 * few)
     shows = rf"\b{10 * few} passed"
     command = large.pytest(ASAN, shows=shows)
-    ours, theirs = bench.medians(command, small.pytest(ASAN, shows=rf"\b{few} passed"), rounds=1)
+    ours, theirs = bench.once_each(command, small.pytest(ASAN, shows=rf"\b{few} passed"))
     yield Row(f"{10 * few:,} clean tests", ours, f"{few:,}", theirs, 10)
     memory = bench.peak_megabytes(command), bench.peak_megabytes(large.by_hand(shows=shows))
     yield Row(f"The controller's peak memory, {10 * few:,} tests", memory[0], BY_HAND, memory[1], 1.5, "MB")
@@ -134,7 +134,7 @@ def many_findings(bench: Bench) -> Iterator[Row]:
         generated(bench, count, count).pytest(*options, shows=rf"\b{count:,} defects", status=1)
         for count in (10 * few, few)
     ]
-    ours, theirs = bench.medians(*commands, rounds=1)
+    ours, theirs = bench.once_each(*commands)
     yield Row(f"{10 * few:,} crashes, each a defect of its own", ours, f"{few:,}", theirs, 10)
 
 

@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import psutil
@@ -91,6 +91,12 @@ class Bench:
             self.run(command)
         times = [[self.run(command) for command in commands] for _ in range(rounds or self.rounds)]
         return [statistics.median(column) for column in zip(*times, strict=True)]
+
+    def once_each(self, *commands: Command) -> list[float]:
+        """For pytest commands that take minutes. Collecting their tests warms builds and bytecode."""
+        for command in commands:
+            self.run(replace(command, arguments=(*command.arguments, "--collect-only"), shows="collected", status=0))
+        return [self.run(command) for command in commands]
 
     def peak_megabytes(self, command: Command) -> float:
         peaks: list[int] = []
