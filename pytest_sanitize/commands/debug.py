@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -42,15 +43,18 @@ def run(options: argparse.Namespace) -> int:
         scratch = Path(name)
         with _handed_over(arguments, scratch) as process:
             test = _load(scratch / handover.TEST)
-            command = process["command"]
-            environment = process["environment"]
-            if command[0] == "env":
-                while "=" in (command := command[1:])[0]:
-                    environment.update([command[0].split("=", 1)])
-            environment.pop(handover.DIRECTORY, None)
-            debuggee = Debuggee(command, environment, process["directory"], test["roots"], test["binaries"])
-            debug(gdb, debuggee, tools, scratch, options.batch)
+            command, environment = _without_env(process["command"], process["environment"])
+            place = process["directory"], test["roots"], test["binaries"]
+            debug(gdb, Debuggee(command, environment, *place, test["timeout"]), tools, scratch, options.batch)
     return 0
+
+
+def _without_env(command: list[str], environment: dict[str, str]) -> tuple[list[str], dict[str, str]]:
+    """A Python test's command begins with `env` and the tool's variables."""
+    settings = list(takewhile(lambda word: "=" in word, command[1:])) if command[0] == "env" else None
+    variables = {**environment, **dict(word.split("=", 1) for word in settings or ())}
+    variables.pop(handover.DIRECTORY, None)
+    return command if settings is None else command[1 + len(settings) :], variables
 
 
 def _load(path: Path) -> Any:

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pytest_sanitize.errors import SanitizeError
 from pytest_sanitize.model import Tool
@@ -25,9 +26,11 @@ _QUIET = ("confirm off", "print thread-events off", "print inferior-events off",
 _PLAIN = ("pagination off", "width 0", "editing off", "style enabled off", f"prompt {_PROMPT}")
 _CHATTER = re.compile(
     r"^(Reading symbols from|\(No debugging symbols|Function .* not defined|\[Thread debugging|Using host libthread_db"
-    r"|process \d+ is executing).*\n",
+    r"|process \d+ is executing).*\n"
+    r"|^warning: File .* auto-loading has been declined(?s:.*?)info \"\(gdb\)Auto-loading safe path\"\n",
     re.MULTILINE,
 )
+_START_SECONDS, _VALGRIND_START_SECONDS = 5.0, 60.0  # Allowed beyond the test's timeout.
 _BATCH = (
     ("Stacks of all threads", "thread apply all backtrace 200"),
     ("Frame", "frame"),
@@ -43,6 +46,7 @@ class Debuggee:
     directory: str
     roots: Sequence[str]
     binaries: Sequence[str]
+    timeout: float | None
 
 
 def find_gdb() -> str:
@@ -69,7 +73,8 @@ def debug(gdb: str, debuggee: Debuggee, tools: Sequence[Tool], scratch: Path, ba
         command = [gdb, "-q", *(["-nx"] if batch else []), *settings, "-x", script, *program]
         own = {**os.environ, "PYTEST_SANITIZE_GDB": str(scratch / "gdb.json"), "SHELL": "/bin/sh"}
         if batch:
-            _drive(command, debuggee.directory, {**own, "TERM": "dumb"})
+            patience = debuggee.timeout and debuggee.timeout + (_VALGRIND_START_SECONDS if remote else _START_SECONDS)
+            _drive(command, debuggee.directory, {**own, "TERM": "dumb"}, patience)
             return
         previous = signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is gdb's to handle.
         try:
@@ -102,7 +107,8 @@ def _remote(debuggee: Debuggee, scratch: Path, wanted: bool) -> Iterator[str | N
             end(family_of(process.pid), keep=process.pid)
 
 
-def _drive(command: Sequence[str], directory: str, environment: dict[str, str]) -> None:
+def _drive(command: Sequence[str], directory: str, environment: dict[str, str], patience: float | None) -> None:
+    """A test that hangs is interrupted when `patience` runs out, or at Ctrl-C."""
     import pexpect
 
     gdb = pexpect.spawn(
@@ -110,15 +116,21 @@ def _drive(command: Sequence[str], directory: str, environment: dict[str, str]) 
         codec_errors="replace",
     )  # fmt: skip
 
-    def answer() -> str:
-        if gdb.expect_exact([_PROMPT.strip(), pexpect.EOF]):
+    def answer(timeout: float | None = None) -> str:
+        endings: Any = [_PROMPT.strip(), pexpect.EOF]
+        try:
+            ended = gdb.expect_exact(endings, timeout)
+        except (pexpect.TIMEOUT, KeyboardInterrupt):
+            gdb.sendintr()
+            ended = gdb.expect_exact(endings)
+        if ended:
             raise SanitizeError(f"gdb ended early:\n{gdb.before}", "run it without --batch to see why")
         text = str(gdb.before).replace("\r\n", "\n").strip()
         print(_CHATTER.sub("", text), flush=True)
         return text
 
     try:
-        opening = answer()
+        opening = answer(patience)
         if "pytest-sanitize: stopped at" in opening:
             for title, request in _BATCH:
                 print(f"\n--- {title}")

@@ -26,13 +26,19 @@ def _write(directory: str, name: str, value: object) -> None:
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
+    from pytest_sanitize.native.items import NativeItem
     from pytest_sanitize.run import link
 
     plan = link.connected().plan
-    native = len(session.items) == 1 and getattr(session.items[0], "native", False)
+    item = session.items[0] if len(session.items) == 1 else None
+    native = isinstance(item, NativeItem)
+    timeout = link.connected().timeout(item) if item else None
+    if isinstance(item, NativeItem):
+        timeout = item.runner.timeout(item.suite.declared, timeout)
     test = {
-        "ids": [item.nodeid for item in session.items],
+        "ids": [each.nodeid for each in session.items],
         "native": native,
+        "timeout": timeout,
         "roots": [str(product.root) for product in plan.instrumented.products if product.root],
         "binaries": [str(binary.path) for binary in plan.instrumented.binaries],
     }

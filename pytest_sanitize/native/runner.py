@@ -63,7 +63,7 @@ class Runner:
     def run(self, suite: Suite, case: Case | None, upcoming: Iterable[Case] | None, limit: float | None) -> Ruling:
         """`upcoming` is None when nothing may be run along with the case. `limit` is the user's own timeout."""
         test = suite.declared
-        timeout = self._timeout(test, limit)
+        timeout = self.timeout(test, limit)
         with self._stage.turn(test):
             self._stage.require(test, self._perform_helper)
             self._stage.note_run(test)
@@ -84,7 +84,7 @@ class Runner:
     def finish(self) -> list[str]:
         """Clean up after fixtures whose clean-up tests were not selected, and say what went wrong."""
         try:
-            rulings = self._stage.finish(lambda test: self._perform(test, (), self._timeout(test, None)))
+            rulings = self._stage.finish(lambda test: self._perform(test, (), self.timeout(test, None)))
         except SanitizeError as error:
             return [error.cause]
         return [
@@ -100,7 +100,7 @@ class Runner:
         short = self._pace is Pace.SHORT or (self._pace is Pace.MAY_STOP and suite.isolated)
         return Batches(suite, examiner, ledger, short, repeating=self._settings.repeat is not None)
 
-    def _timeout(self, test: DeclaredTest, limit: float | None) -> float:
+    def timeout(self, test: DeclaredTest, limit: float | None) -> float:
         slowdown = VALGRIND_SLOWDOWN if Tool.VALGRIND in self._settings.tools else 1
         scale = self._settings.timeout_scale * slowdown
         return min(filter(None, (test.timeout and test.timeout * scale, limit)), default=DEFAULT_SECONDS * scale)
@@ -122,7 +122,7 @@ class Runner:
         self, test: DeclaredTest, added: Sequence[str] = (), on_demand: bool = True
     ) -> tuple[Ruling, Sequence[int]]:
         earlier = adopted()
-        ruling, survivors = self._perform(test, () if on_demand else added, self._timeout(test, self._settings.timeout))
+        ruling, survivors = self._perform(test, () if on_demand else added, self.timeout(test, self._settings.timeout))
         if self._settings.isolation is not Isolation.NONE:  # Servers overwrite their environment with a title.
             survivors = sorted(adopted() - earlier)
         if test.sets_up:

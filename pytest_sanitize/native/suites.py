@@ -169,7 +169,8 @@ class Lister:
             runs.append(run := execute(watch, suite.command(arguments), directory, timeout))
             end_families(run.survivors)
             if run.timed_out:
-                raise _Unlisted(f"it did not answer in {timeout:g} s", run)
+                # Behind a wrapper, output means that the tests themselves were running.
+                raise _Unlisted(f"it did not answer in {timeout:g} s", run, garbled=bool(run.output.strip()))
             return run.output
 
         try:

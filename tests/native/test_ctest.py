@@ -226,6 +226,11 @@ def test_debug_names_a_finding_that_it_could_not_stop_at(sandbox, project, resul
     assert "which gdb does not follow, reported AddressSanitizer: heap-buffer-overflow" in shown.output
 
 
+def test_debug_interrupts_a_test_that_runs_past_its_timeout(sandbox, project, result):
+    shown = sandbox.command(project, "debug", f"--sanitize={TOOLS}", "CMakeLists.txt::hangs", "--batch")
+    assert "pause();" in shown.output.partition("--- Frame")[2], shown.output
+
+
 def test_debug_on_a_terminal_leaves_gdb_at_the_finding(sandbox, project, result):
     arguments = ["-m", "pytest_sanitize", "debug", f"--sanitize={TOOLS}", "CMakeLists.txt::wraps"]
     with pexpect.spawn(
