@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from harness import Bench, Command, Row
+from logs import parse
 from native import native
 from rebuild import rebuild
 from subjects import generated, published
@@ -119,9 +120,10 @@ def many_tests(bench: Bench) -> Iterator[Row]:
     few = bench.size(5000)
     small, large = generated(bench, few), generated(bench, 10 * few)
     shows = rf"\b{10 * few} passed"
-    command = large.pytest(ASAN, shows=shows)
-    ours, theirs = bench.once_each(command, small.pytest(ASAN, shows=rf"\b{few} passed"))
-    yield Row(f"{10 * few:,} clean tests", ours, f"{few:,}", theirs, 10)
+    options = (ASAN, *(f"--sanitize-report={bench.directory / 'many'}.{kind}" for kind in ("json", "xml", "html")))
+    command = large.pytest(*options, shows=shows)
+    ours, theirs = bench.once_each(command, small.pytest(*options, shows=rf"\b{few} passed"))
+    yield Row(f"{10 * few:,} clean tests, with JSON, JUnit and HTML reports", ours, f"{few:,}", theirs, 10)
     memory = bench.peak_megabytes(command), bench.peak_megabytes(large.by_hand(shows=shows))
     yield Row(f"The controller's peak memory, {10 * few:,} tests", memory[0], BY_HAND, memory[1], 1.5, "MB")
 
@@ -172,5 +174,6 @@ COMPARISONS = {
         many_tests,
         many_findings,
         long_history,
+        parse,
     )
 }

@@ -34,12 +34,12 @@ class Row:
     ours: float
     beside: str
     theirs: float
-    target: float
+    target: float | None = None
     unit: str = "s"
 
     def __str__(self) -> str:
         ratio = self.ours / self.theirs
-        target = f"{self.target:g}{'' if ratio <= self.target else ', missed'}"
+        target = "" if self.target is None else f"{self.target:g}{'' if ratio <= self.target else ', missed'}"
         cells = (self.work, f"{self.ours:.2f} {self.unit}", self.beside, f"{self.theirs:.2f} {self.unit}")
         return f"| {' | '.join(cells)} | {ratio:.3g} | {target} |"
 

@@ -12,7 +12,7 @@ sanitize:
     paths: [.cache/pytest-sanitize, .pytest_cache]
     when: always
   script:
-    - pip install pytest-sanitize
+    - pip install "${SANITIZE_PLUGIN:?set it to the git+ URL or wheel of pytest-sanitize}"
     - pytest --sanitize="$TOOLS" --sanitize-report="reports/$CI_JOB_ID.json"
   artifacts:
     when: always
@@ -23,7 +23,7 @@ sanitize-report:
   image: python:3.13
   when: always
   script:
-    - pip install pytest-sanitize
+    - pip install "${SANITIZE_PLUGIN:?set it to the git+ URL or wheel of pytest-sanitize}"
     - pytest-sanitize merge reports/*.json --report=sanitize.html --report=sanitize.xml
   artifacts:
     when: always

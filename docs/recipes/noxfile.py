@@ -1,8 +1,10 @@
+import os
+
 import nox
 
 
 @nox.session
 def sanitize(session):
-    """nox -s sanitize -- PYTEST_ARGS"""
-    session.install("pytest-sanitize")
+    """SANITIZE_PLUGIN=git+URL nox -s sanitize -- PYTEST_ARGS"""
+    session.install(os.environ["SANITIZE_PLUGIN"])
     session.run("pytest-sanitize", "matrix", "asan,ubsan", "tsan", "--report=reports/all.html", "--", *session.posargs)

@@ -10,7 +10,7 @@ permissions:
   contents: read
 
 env:
-  PLUGIN: pytest-sanitize # Anything that pip installs: a version, a wheel, a git URL.
+  PLUGIN: ${{ vars.SANITIZE_PLUGIN }} # A git+ URL, or the path of a wheel or checkout. It is not on PyPI.
 
 jobs:
   sanitize:
@@ -44,7 +44,7 @@ jobs:
         if: matrix.tools == 'valgrind'
         run: sudo apt-get update && sudo apt-get install --yes valgrind
       - name: Install the plugin and the test dependencies
-        run: python -m pip install "$PLUGIN" # Add yours: -r requirements-test.txt, or -e '.[test]'
+        run: python -m pip install "${PLUGIN:?set the repository variable SANITIZE_PLUGIN}" # Add yours: -r requirements-test.txt, or -e '.[test]'
       - name: Keep the instrumented build and the history
         uses: actions/cache/restore@v4
         id: cache
@@ -88,7 +88,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.13"
-      - run: python -m pip install "$PLUGIN"
+      - run: python -m pip install "${PLUGIN:?set the repository variable SANITIZE_PLUGIN}"
       - uses: actions/download-artifact@v4
         with:
           pattern: sanitize-job-*
