@@ -24,7 +24,8 @@ from pytest_sanitize.instrument.flags import compiled_tools
 from pytest_sanitize.instrument.products import Toolchain
 from pytest_sanitize.instrument.toolchain import find_toolchain, runtimes
 from pytest_sanitize.model import Binary, Finding, Frame, Tool
-from pytest_sanitize.native.watch import Instruments, Watch, end, end_families, family_of, unchecked_import
+from pytest_sanitize.native.families import end, end_families, family_of
+from pytest_sanitize.native.watch import Instruments, Watch, unchecked_import
 from pytest_sanitize.parse.startup import startup_hint
 from pytest_sanitize.run import orphans
 from pytest_sanitize.run.shim import build_shim

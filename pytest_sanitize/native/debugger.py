@@ -18,7 +18,7 @@ from typing import Any
 
 from pytest_sanitize.errors import SanitizeError
 from pytest_sanitize.model import Tool
-from pytest_sanitize.native.watch import end, family_of
+from pytest_sanitize.native.families import end, family_of
 from pytest_sanitize.tools.environment import LOGS
 
 _PROMPT = "(pytest-sanitize-gdb) "

@@ -7,15 +7,15 @@ import shutil
 import signal
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_sanitize import keeper
 from pytest_sanitize.model import Finding, Frame, Tool
+from pytest_sanitize.native.families import adopted, end, family_of
 from pytest_sanitize.run import startup
 from pytest_sanitize.run.evidence import Evidence, is_fatal, is_running
 from pytest_sanitize.run.records import HANG_SIGNAL
@@ -158,22 +158,6 @@ def without_valgrind(instruments: Instruments) -> Instruments:
     return replace(instruments, settings=replace(instruments.settings, tools=tools))
 
 
-def family_of(pid: int) -> list[psutil.Process]:
-    """The process, and then its descendants."""
-    import psutil
-
-    try:
-        process = psutil.Process(pid)
-        return [process, *process.children(recursive=True)]
-    except psutil.Error:
-        return []
-
-
-def adopted() -> set[int]:
-    """Orphans go to this process or, in a worker, to the keeper above it."""
-    return set(filter(is_running, {*keeper.children(os.getpid()), *keeper.children(os.getppid())} - {os.getpid()}))
-
-
 def was_started_in(pid: int, directory: Path) -> bool:
     """Whether a running process comes from a `Watch` in or below the directory."""
     for _ in range(20):
@@ -185,25 +169,3 @@ def was_started_in(pid: int, directory: Path) -> bool:
             return os.fsencode(f"{STARTED}={directory}/") in environment
         time.sleep(0.01)  # It reads as empty in the middle of an exec.
     return False
-
-
-def end_families(pids: Iterable[int]) -> None:
-    end([member for pid in pids for member in family_of(pid)])
-
-
-def end(processes: Collection[psutil.Process], keep: int | None = None) -> None:
-    """Kill and reap them, leaving the status of `keep` for whoever started it."""
-    if not processes:
-        return
-    import psutil
-
-    for process in processes:
-        with suppress(psutil.Error):
-            process.send_signal(signal.SIGKILL)
-    deadline = time.monotonic() + _STACKS_SECONDS
-    while any(is_running(process.pid) for process in processes) and time.monotonic() < deadline:
-        time.sleep(0.002)
-    for process in processes:
-        if process.pid != keep:
-            with suppress(ChildProcessError):
-                os.waitpid(process.pid, os.WNOHANG)
