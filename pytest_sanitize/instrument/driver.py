@@ -140,6 +140,8 @@ def rewrite(call: Call, settings: Settings) -> list[str]:
         elif word.startswith("-fno-sanitize="):
             if checks := [name for name in word.partition("=")[2].split(",") if name not in _WHOLE_SANITIZERS]:
                 exemptions.append("-fno-sanitize=" + ",".join(checks))
+        elif word.startswith("-fsanitize=") and "fuzzer" in word.partition("=")[2].split(","):
+            kept += ["-fsanitize=fuzzer", "-lm"]  # It brings `main`, and with a shared runtime not the libm it needs.
         elif word == "-MMD":  # It leaves out the headers of `-isystem` folders, which may be the project's.
             kept.append("-MD")
         elif word.startswith("-Werror"):

@@ -18,7 +18,7 @@ from pytest_sanitize.instrument.preload import choose_runtimes
 from pytest_sanitize.instrument.process import Progress
 from pytest_sanitize.instrument.products import BinaryKind, BuildMode, BuildRequest, Instrumented, Product, Toolchain
 from pytest_sanitize.instrument.sdists import resolve_source
-from pytest_sanitize.instrument.sources import list_sources
+from pytest_sanitize.instrument.sources import TEST_FOLDERS, list_sources
 from pytest_sanitize.instrument.toolchain import find_toolchain, installed_toolchain
 from pytest_sanitize.model import Tool
 
@@ -97,6 +97,10 @@ class _Preparation:
     def _implied(self) -> Iterator[Product]:
         request = self.request
         project = find_project(request)
+        # pybind11's tests/ is a package too, of the very modules that the tree around it builds.
+        around = project.root.parents if project and project.root.name in TEST_FOLDERS else ()
+        if any(path.resolve() in around for path in request.native):
+            return
         if project and project.python and request.mode is not BuildMode.NEVER:
             yield from self._package(project, required=not request.native)
         elif project and project.python:

@@ -17,6 +17,7 @@ _NAME = re.compile(r"(sanitizer|valgrind|crash)\b[^.]*\.?(.*?)\.?(\d+)(?:\.xml)?
 _COMMAND = re.compile(r"^\x1ecommand (.*)\n?", re.MULTILINE)
 _FINISHED = re.compile(rb"(\x1ecommand .*|\x1eend|ABORTING|>|={18})\s*\Z")
 _SIGNAL_KINDS = {"segv", "abort", "fpe", "bus", "ill", "stack-overflow"}
+_WILD_JUMP = re.compile("pc points to the zero page|PC is at a non-executable region")  # It leaves no stack to go by.
 _READ_LIMIT = 32 << 20
 _SETTLING = 0.02
 
@@ -108,6 +109,7 @@ class Evidence:
             for finding in findings
             if finding.kind not in _SIGNAL_KINDS
             or self._in_own_code(finding)
+            or _WILD_JUMP.search(finding.raw)
             or (finding.tool != "valgrind" and finding.stack(Role.PYTHON))
         ]
 

@@ -10,7 +10,6 @@ import pytest
 
 from pytest_sanitize.model import Finding, Outcome, TestResult, Verdict
 from pytest_sanitize.run import journal, markers, relay
-from pytest_sanitize.run.evidence import is_fatal
 from pytest_sanitize.run.memory import Memory
 from pytest_sanitize.run.plan import Plan
 from pytest_sanitize.run.triage import LEAK, Triage
@@ -110,8 +109,7 @@ class Publisher:
         if not self._plan.settings.checks_leaks and not getattr(trial.item, "native", False):
             expectations = [each for each in expectations if each.kinds != (LEAK,)]
         expected = [finding for finding in findings if finding.expected]
-        killed = trial.shown.finished is None or any(finding.known and is_fatal(finding) for finding in findings)
-        if expected or (killed and not any(finding.warning for finding in findings)):
+        if expected or (trial.shown.finished is None and not any(finding.warning for finding in findings)):
             finding = (expected or findings)[0]
             reason = next((each.reason for each in expectations if each.matches(finding)), "")
             report.outcome, report.wasxfail = "skipped", reason or f"{'known ' * finding.known}{finding.kind}"

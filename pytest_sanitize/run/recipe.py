@@ -27,7 +27,7 @@ _BEGIN = (
 _SITECUSTOMIZE = """\
 import os, sys
 sys.path[:] = [entry for entry in sys.path if entry != {hook!a}]
-if sys.prefix == {prefix!a} and os.path.realpath(sys.executable) == {program!a}:
+if sys.prefix == {prefix!a} and os.path.realpath("/proc/self/exe") == {program!a}:  # Not a program that embeds it.
     {begin}
 ours = sys.modules.pop("sitecustomize")
 try:

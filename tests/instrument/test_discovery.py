@@ -1,7 +1,10 @@
+from dataclasses import replace
+
 import pytest
 from support.projects import PLAIN, Checkout
 
 from pytest_sanitize.instrument.discovery import find_project
+from pytest_sanitize.instrument.prepare import prepare
 
 PYTHON = '[project]\nname = "x"\n'
 SETTINGS = "[tool.pytest.ini_options]\n"
@@ -61,6 +64,14 @@ def test_a_pure_package_is_no_error_beside_a_native_tree(tmp_path):
     checkout = Checkout.of(tmp_path, {**PURE, "tests/CMakeLists.txt": cmake, "tests/fixture.c": "int main() {}"})
     (product,) = checkout.prepare(native=(checkout.root / "tests",)).products
     assert product.native.system == "cmake"
+
+
+def test_a_package_of_test_modules_is_left_to_the_native_tree_around_it(tmp_path):
+    cmake = "cmake_minimum_required(VERSION 3.18)\nproject(x C)\nadd_executable(x tests/main.c)\n"
+    files = {"CMakeLists.txt": cmake, "tests/setup.py": "raise SystemExit(1)", "tests/main.c": "int main() {}"}
+    checkout = Checkout.of(tmp_path, files)
+    request = replace(checkout.request(native=(checkout.root,)), rootdir=checkout.root / "tests")
+    assert [product.native.system for product in prepare(request, print).products] == ["cmake"]
 
 
 def test_broken_toml_is_named(tmp_path):

@@ -4,22 +4,18 @@ import os
 import pickle
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
-from support.projects import Checkout, compiler, prepare_command, run
+from support.projects import Checkout, compiler, prepare_command, python_link_flags, run
 from support.suites import PYTEST, line_of
 
 from pytest_sanitize.model import Tool
 
 
 def link_python(path, family, *flags):
-    setting = sysconfig.get_config_var
     source = "int Py_BytesMain(int, char **); int main(int n, char **words) { return Py_BytesMain(n, words); }"
-    libraries = [f"-L{setting('LIBDIR')}", f"-L{setting('LIBPL')}", f"-Wl,-rpath,{setting('LIBDIR')}"]
-    libraries += [f"-lpython{setting('LDVERSION')}", *setting("LIBS").split(), "-lm", "-rdynamic"]
-    command = [compiler(family), "-fsanitize=address", *flags, "-x", "c", "-", "-o", path, *libraries]
+    command = [compiler(family), "-fsanitize=address", *flags, "-x", "c", "-", "-o", path, *python_link_flags()]
     subprocess.run(command, input=source, text=True, check=True)
     return path
 

@@ -274,11 +274,3 @@ def test_pytest_is_recognised_however_it_is_started(tmp_path, command, left_out)
         DeclaredTest("name", tuple(command.split()), tmp_path, tmp_path).without_env_command().only_runs_pytest
         is left_out
     )
-
-
-def test_a_test_that_a_known_finding_killed_is_xfailed(sandbox):
-    root = sandbox.project("known", "add_executable(probe probe.c)\nadd_test(NAME dies COMMAND probe overflow)")
-    assert sandbox.pytest(root, "asan", "--sanitize-report=found.json").outcomes == {"dies": "failed"}
-    assert sandbox.command(root, "baseline", "found.json", "--output=known.json").status == 0
-    result = sandbox.pytest(root, "asan", "--sanitize-baseline=known.json")
-    assert (result.status, result.outcomes) == (0, {"dies": "xfailed"}), result.output

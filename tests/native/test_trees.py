@@ -3,6 +3,7 @@ import os
 import subprocess
 
 import pytest
+from support.projects import compiler, python_link_flags
 
 ONE_TEST = "add_executable(check check.c)\nadd_test(NAME check COMMAND check)\n"
 CLEAN = "int main(void) { return 0; }\n"
@@ -97,3 +98,33 @@ def test_msan_finds_an_uninitialised_value_with_clang(sandbox):
 def test_lsan_alone_gives_the_line_of_a_leak_through_libc(sandbox):
     project = sandbox.project("leaky", "add_executable(probe probe.c)\nadd_test(NAME leak COMMAND probe leak)")
     assert [finding["location"]["line"] for finding in sandbox.pytest(project, "lsan").findings("::leak")] == [16]
+
+
+def test_a_script_hides_nothing_of_the_program_that_it_starts(sandbox):
+    cmake = f"""
+        add_executable(probe probe.c)
+        add_executable(jump jump.c)
+        add_executable(embeds embeds.c)
+        target_link_libraries(embeds {" ".join(python_link_flags())})
+        add_test(NAME own_options COMMAND sh -c "ASAN_OPTIONS=detect_leaks=0 $<TARGET_FILE:probe> exit 0")
+        add_test(NAME null_call COMMAND sh -c "$<TARGET_FILE:jump> || true")
+        add_test(NAME embeds_python COMMAND sh -c "$<TARGET_FILE:embeds>")
+    """
+    files = {
+        "jump.c": "int (*function)(void);\nint main(void) { return function(); }",
+        "embeds.c": "void Py_Initialize(void);\nint main(void) { Py_Initialize(); return 3; }",
+    }
+    result = sandbox.pytest(sandbox.project("scripts", cmake, files), "asan", "--sanitize-leaks=off")
+    assert result.outcomes == {"own_options": "passed", "null_call": "failed", "embeds_python": "failed"}, result.output
+    assert (result.kinds("null_call"), "status 3" in result.test("embeds_python")["message"]) == (["segv"], True)
+
+
+def test_a_fuzz_target_keeps_its_main(sandbox):
+    cmake = """
+        add_executable(fuzz fuzz.c)
+        target_link_options(fuzz PRIVATE -fsanitize=fuzzer,address)
+        add_test(NAME corpus COMMAND fuzz ${CMAKE_SOURCE_DIR}/fuzz.c)
+    """
+    source = "int LLVMFuzzerTestOneInput(const char *data, unsigned long size) {\n    return data[size] * 0;\n}"
+    result = sandbox.pytest(sandbox.project("fuzzed", cmake, {"fuzz.c": source}), "asan", CC=compiler("clang"))
+    assert result.kinds("::corpus") == ["heap-buffer-overflow"], result.output

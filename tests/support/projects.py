@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -81,6 +82,13 @@ def compiler(family: str) -> str:
         patch.delenv("CC", raising=False)
         patch.delenv("CXX", raising=False)
         return find_toolchain((), family).cc[0]
+
+
+def python_link_flags() -> list[str]:
+    """For a program that embeds this interpreter."""
+    setting = sysconfig.get_config_var
+    folders = [f"-L{setting('LIBDIR')}", f"-L{setting('LIBPL')}", f"-Wl,-rpath,{setting('LIBDIR')}"]
+    return [*folders, f"-lpython{setting('LDVERSION')}", *setting("LIBS").split(), "-lm", "-rdynamic"]
 
 
 @contextmanager

@@ -32,3 +32,6 @@ __attribute__((constructor)) static void note_program(void) {
 __attribute__((destructor)) static void note_opened_libraries(void) {
     if (list[0]) dl_iterate_phdr(note_library, NULL);
 }
+
+/* A script that sets its own ASAN_OPTIONS would otherwise stop the program, since we precede the runtime. */
+EXPORT const char *__asan_default_options(void) { return "verify_asan_link_order=0:handle_abort=1"; }
