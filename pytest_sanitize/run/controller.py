@@ -18,6 +18,7 @@ import pytest
 
 from pytest_sanitize.run import carry, internals, startup, template
 from pytest_sanitize.run.crew import Birth, Crew
+from pytest_sanitize.run.exchange import Exchange
 from pytest_sanitize.run.fleet import Fleet
 from pytest_sanitize.run.home import Home
 from pytest_sanitize.run.leak_search import CANNOT_CHECK
@@ -47,10 +48,13 @@ class Controller:
         self._routes = internals.route_hooks(config)
         self._witness = Witness(plan, self._logs)
         self._remarks = Remarks()
+        self._exchange = Exchange(plan.directory)
         self._interrupted = -_ECHO_SECONDS
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_interrupt)
-        if not under_xdist:
+        if under_xdist:
+            self._exchange.declare_busy()
+        else:
             from pytest_sanitize.run.collector import Collector
 
             config.pluginmanager.register(Collector(config, plan, memory), "sanitize-collector")
@@ -107,6 +111,10 @@ class Controller:
                 scheduler.finish()
                 raise
             scheduler.finish()
+        except BaseException:
+            with suppress(OSError):
+                self._exchange.stop()
+            raise
         finally:
             self._remarks.parting = scheduler.abandon()
             self._routes.clear()
@@ -125,6 +133,7 @@ class Controller:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
+        self._exchange.declare_idle()
         startup.note_mapped()
         self._collect_strays("shutdown")
         self._witness.triage.close()

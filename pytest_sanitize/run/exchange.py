@@ -29,11 +29,15 @@ def _posts(directory: Path, pattern: str) -> list[Any]:
     return [pickle.loads(path.read_bytes()) for path in sorted(directory.glob(pattern))]
 
 
+def _number(path: Path) -> int:
+    return int(path.name.partition("-")[2])
+
+
 class Offer:
     """A count of the runs of one test that are still to be taken."""
 
     def __init__(self, path: Path) -> None:
-        self.index = int(path.name.partition("-")[2])
+        self.index = _number(path)
         self._path = path
         self._descriptor = os.open(path, os.O_RDWR)
 
@@ -71,13 +75,12 @@ class Offer:
 
 class Exchange:
     def __init__(self, run_directory: Path) -> None:
-        self._run_directory = run_directory
         self._directory = run_directory / "exchange"
         self._directory.mkdir(exist_ok=True)
         self._stop = str(self._directory / "stop")
 
     def stop(self) -> None:
-        """End every controller's repeats, as `-x` asks."""
+        """End every controller's repeats, after `-x` or an interrupt."""
         Path(self._stop).touch()
 
     @property
@@ -95,20 +98,18 @@ class Exchange:
             with suppress(FileNotFoundError):
                 yield Offer(path)
 
+    def declare_busy(self) -> None:
+        """This controller may yet make an offer."""
+        (self._directory / f"busy-{os.getpid()}").touch()
+
     def declare_idle(self) -> None:
-        (self._directory / f"idle-{os.getpid()}").touch()
+        (self._directory / f"busy-{os.getpid()}").unlink(missing_ok=True)
 
     @property
     def anyone_busy(self) -> bool:
-        pids = xdist_controllers(self._run_directory)
-        return any(is_running(pid) and not (self._directory / f"idle-{pid}").exists() for pid in pids)
+        return any(is_running(_number(path)) for path in self._directory.glob("busy-*"))
 
     def compare_notes(self, own: object) -> list[Any]:
         """Post this controller's progress, and read everyone's."""
         _post(self._directory / f"progress-{os.getpid()}", own)
         return _posts(self._directory, "progress-*")
-
-
-def xdist_controllers(run_directory: Path) -> list[int]:
-    """Each has a log directory of its own from its start."""
-    return [int(path.name.partition("-")[2]) for path in run_directory.glob("logs-*")]

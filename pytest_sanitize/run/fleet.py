@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -12,7 +13,6 @@ import pytest
 from pytest_sanitize import keeper
 from pytest_sanitize.run import internals, startup
 from pytest_sanitize.run.evidence import Evidence, is_running
-from pytest_sanitize.run.exchange import xdist_controllers
 from pytest_sanitize.run.plan import Plan
 from pytest_sanitize.run.repeats import MAY_SHARE
 from pytest_sanitize.run.witness import Witness
@@ -41,9 +41,8 @@ class Fleet:
         """xdist would start another worker, and that would die of the same import."""
         if error and error != "keyboard-interrupt" and node not in self._collected:
             self._end_controllers()
-            for pid in xdist_controllers(self._plan.directory):
+            for pid, logs in self._controllers().items():
                 if not is_running(pid):
-                    logs = self._plan.directory / f"logs-{pid}"
                     self._witness.of_no_test(Evidence(logs, self._witness.triage.owns).collect(pid=pid), "import")
             pytest.exit("a worker died while it collected the tests", pytest.ExitCode.INTERRUPTED)
 
@@ -51,8 +50,12 @@ class Fleet:
         if excinfo.type is KeyboardInterrupt:  # xdist's own stop, after -x, is a subclass.
             self._end_controllers()
 
+    def _controllers(self) -> dict[int, Path]:
+        """By process id, the log directory that each has from its start."""
+        return {int(logs.name.partition("-")[2]): logs for logs in self._plan.directory.glob("logs-*")}
+
     def _end_controllers(self) -> None:
         """Left to xdist, they would run on for seconds, and then be killed with their results."""
-        for pid in set(xdist_controllers(self._plan.directory)) & set(keeper.children(os.getpid())):
+        for pid in self._controllers().keys() & keeper.children(os.getpid()):
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGTERM)

@@ -16,6 +16,7 @@ from pytest_sanitize.run.trial import Trial
 INTERPRETER_SECONDS = 60.0  # Forks share an address layout and a hash seed, so long repeats move to a new interpreter.
 MAY_SHARE = "sanitize_may_share"  # In xdist's workerinput: its way of distributing tests ties none to a worker.
 _WORTH_SHARING = 1.0  # Seconds that a test's repeats have taken.
+_MOST_OFFERED = 32  # Each offer holds a descriptor. With more tests than this, no controller is without one.
 _TURN = 10.0  # Seconds for which an idle controller stays with one of the tests on offer.
 
 
@@ -67,8 +68,8 @@ class Repeats:
     def soak(self) -> None:
         everyone = [trial for trial, _ in self._soaking]
         end = max((deadline for _, deadline in self._soaking), default=0.0)
-        if self.shares:
-            self._offers = {trial.index: self._exchange.offer(trial.index, UNLIMITED) for trial in everyone}
+        offered = everyone[:_MOST_OFFERED] if self.shares else []
+        self._offers = {trial.index: self._exchange.offer(trial.index, UNLIMITED) for trial in offered}
         try:
             while entries := [entry for entry in self._soaking if time.monotonic() < entry[1]]:
                 for (trial, deadline), (following, _) in zip(entries, [*entries[1:], entries[0]], strict=True):
@@ -80,7 +81,7 @@ class Repeats:
                     if time.monotonic() >= deadline:
                         self._withdraw(trial)
         finally:
-            for trial in everyone:
+            for trial in offered:
                 self._withdraw(trial)
             self._progress.clear()
 

@@ -91,3 +91,17 @@ def test_an_interrupted_soak_gives_the_statistics_of_all_workers(suite, number, 
     result = suite.finish(process)
     assert (result.status, "Traceback" in result.output) == (2, False), result
     assert 0 <= runs.stat().st_size - result.test("test_it")["runs"] <= 2  # Each worker's last run may be cut off.
+
+
+@pytest.mark.parametrize("repeat", ["3", "8h"])
+def test_pytest_exit_in_one_worker_ends_the_repeats_of_all(suite, repeat):
+    suite.write("def test_exits(): pytest.exit('enough')\ndef test_clean(): pass")
+    result = suite.run("none", *XDIST, f"--sanitize-repeat={repeat}")
+    assert (result.status, result.report["runs"][0]["complete"]) == (2, False), result
+
+
+def test_a_soak_of_more_tests_than_descriptors(suite):
+    suite.write("import resource\nresource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))", "conftest.py")
+    suite.write("@pytest.mark.parametrize('number', range(250))\ndef test_it(number): pass")
+    result = suite.run("none", *XDIST, "--sanitize-repeat=1s")
+    assert (result.status, result.totals) == (0, "250 passed"), result
