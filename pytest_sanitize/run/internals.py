@@ -8,6 +8,7 @@ import ctypes
 import gc
 import inspect
 import os
+import re
 import subprocess
 import sys
 import weakref
@@ -90,6 +91,20 @@ def base_temp(config: pytest.Config, given: Path | None = None) -> Path | None:
         factory._basetemp = given
     base: Path = factory.getbasetemp()
     return base
+
+
+def latest_tmp_path(item: pytest.Item) -> Path | None:
+    """The `tmp_path` of the item's last run, in whichever process. pytest links to it, under a name that it derives."""
+    if "tmp_path" not in getattr(item, "fixturenames", ()) or not (base := base_temp(item.config)):
+        return None
+    link = base / (re.sub(r"\W", "_", item.name)[:30] + "current")
+    return link.resolve() if link.is_symlink() else None
+
+
+def restore_subtest(report: Any, data: Mapping[str, Any]) -> None:
+    """pytest 9 takes the repr of a subtest's parameters again as it reads a report, so that `i=1` becomes `i='1'`."""
+    if isinstance(parameters := data.get("_subtest.context", {}).get("kwargs"), dict):
+        report.context.kwargs.update(parameters)
 
 
 def swap_terminal(config: pytest.Config, file: Any) -> Any:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import shutil
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import pytest
 
+from pytest_sanitize.run import internals
 from pytest_sanitize.run.exchange import UNLIMITED, Exchange, Offer
 from pytest_sanitize.run.messages import SAME_TEST, Job
 from pytest_sanitize.run.plan import Plan
@@ -33,6 +36,7 @@ class Repeats:
         self._soaking: list[tuple[Trial, float]] = []
         self._exchange = Exchange(plan.directory)
         self._offers: dict[int, Offer] = {}
+        self._spent_paths: dict[int, Path] = {}
         # A leak is confirmed at the end of a controller's run, too late for another's report.
         self.shares = getattr(config, "workerinput", {}).get(MAY_SHARE, False) and not plan.settings.checks_leaks
         self._progress = Progress(config, self._exchange)
@@ -127,9 +131,19 @@ class Repeats:
         renewing = began - self._renewed > self._lifetime
         if renewing:
             self._renew(True)
+        shown = trial.shown
         self._run(trial, Job(trial.index, following, alone=True))
+        self._discard_files(trial, keep_latest=trial.shown is not shown)
         if renewing:
             self._renewed = time.monotonic()
             self._lifetime = max(INTERPRETER_SECONDS, 10 * (self._renewed - began))
         if trial.failures and self._stops_at_failure and not self._flaky_passes:
             self.stop_all()
+
+    def _discard_files(self, trial: Trial, keep_latest: bool) -> None:
+        """Remove the `tmp_path` of the run before the latest. Any sooner, and pytest would use its name again."""
+        if latest := internals.latest_tmp_path(trial.item):
+            if (earlier := self._spent_paths.pop(trial.index, latest)) != latest:
+                shutil.rmtree(earlier, ignore_errors=True)
+            if not keep_latest:
+                self._spent_paths[trial.index] = latest

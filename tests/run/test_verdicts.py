@@ -114,6 +114,19 @@ def test_sometimes():
     assert ((suite.root / "wide").read_text(), (suite.root / "class").read_text()) == ("x", "x" * 20)
 
 
+def test_repeats_keep_the_files_of_the_first_run_the_first_failure_and_the_last_run(suite, tmp_path):
+    suite.write(
+        COUNTED
+        + """
+def test_it(tmp_path):
+    (tmp_path / str(run := count("n"))).touch()
+    if run % 5 == 0: bugs.segv()
+"""
+    )
+    suite.run("none", "--sanitize-repeat=12", f"--basetemp={tmp_path}")
+    assert {path.name for path in tmp_path.glob("*[0-9]/*")} == {"1", "5", "12"}
+
+
 def test_exitfirst_ends_a_soak(suite):
     suite.write(COUNTED + "def test_one(): pass\ndef test_late():\n    if count('n') == 30: bugs.overflow()")
     result = suite.run("asan", "--sanitize-repeat=8h", "-x")
