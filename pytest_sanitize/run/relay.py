@@ -9,11 +9,12 @@ from typing import Any
 
 import pytest
 
+from pytest_sanitize.run import internals
 from pytest_sanitize.run.messages import Reported
 
 REPORT, WARNING = "pytest_runtest_logreport", "pytest_warning_recorded"
 START, FINISH = "pytest_runtest_logstart", "pytest_runtest_logfinish"
-_PLAIN = (str, int, float, bool, type(None))
+_PLAIN = (str, bytes, int, float, bool, type(None))
 _FIELDS = ("nodeid", "location", "keywords", "outcome", "longrepr", "when", "sections", "duration", "start", "stop",
            "user_properties")  # fmt: skip
 
@@ -24,29 +25,32 @@ def pack_report(config: pytest.Config, report: pytest.TestReport) -> dict[str, A
         if len(fields) == len(vars(report)):  # No plugin has added to it.
             return fields
     data: dict[str, Any] = config.hook.pytest_report_to_serializable(config=config, report=report)
-    data["user_properties"] = [(name, _portable(value)) for name, value in data["user_properties"]]
-    for name in data.keys() - {"longrepr", "keywords", "location", "sections", "user_properties"}:
-        if not isinstance(data[name], _PLAIN):
-            data[name] = _portable(data[name])
-    return data
+    return {name: value if name == "longrepr" else _portable(value) for name, value in data.items()}
 
 
 def unpack_report(config: pytest.Config, data: dict[str, Any]) -> pytest.TestReport:
     if len(data) == len(_FIELDS):
         return pytest.TestReport(**data)
     report: pytest.TestReport = config.hook.pytest_report_from_serializable(config=config, data=data)
+    internals.restore_subtest(report, data)
     return report
 
 
-def _portable(value: object) -> object:
+def _portable(value: object, within: tuple[int, ...] = ()) -> object:
     """Plain data as it is. Anything else as text: unpickling it would run the project's code in the controller."""
-    if type(value) in _PLAIN or type(value) is bytes:
+    if type(value) in _PLAIN:
         return value
+    if id(value) in within:
+        return "..."
+    within = (*within, id(value))
     if isinstance(value, dict):
-        return {_portable(key): _portable(item) for key, item in value.items()}
+        return {_portable(key, within): _portable(item, within) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_portable, value))
-    return str(value)
+        return (list if isinstance(value, list) else tuple)(_portable(item, within) for item in value)
+    try:
+        return str(value)
+    except Exception:  # Plain pytest would not have asked.
+        return object.__repr__(value)
 
 
 def pack_warning(arguments: Mapping[str, Any]) -> Reported:

@@ -76,6 +76,8 @@ def test_mocked_os():
 def test_property(record_property, record_testsuite_property):
     record_property("lock", threading.Lock)
     record_testsuite_property("of_suite", "yes")
+    record_property("cycle", cycle := [])
+    cycle.append(cycle)
 
 class TestSubtests(unittest.TestCase):
     def test_each(self):
@@ -108,6 +110,7 @@ def test_totals_are_those_of_plain_pytest(clean, plain, isolation):
     result.output = result.output.replace("conftest exit handler", "")
     assert (result.status, result.totals, result.findings()) == (plain.status, plain.totals, []), result
     assert "UserWarning: mind this" in result.output
+    assert ("(number=1)" in result.output) == ("(number=1)" in plain.output)
     assert 'name="of_suite"' in (clean.root / "junit.xml").read_text()
 
 
