@@ -88,7 +88,7 @@ class Evidence:
         return []
 
     def _reports(self, addition: _Addition, descendant: bool) -> list[Finding]:
-        command = next(iter(_COMMAND.findall(addition.text)), addition.program).strip()
+        command = records.plain_command(next(iter(_COMMAND.findall(addition.text)), addition.program))
         if addition.source == "valgrind":
             from pytest_sanitize.parse.valgrind_xml import parse_fragments
 

@@ -18,7 +18,7 @@ import pytest
 
 from pytest_sanitize import keeper
 from pytest_sanitize.model import Finding
-from pytest_sanitize.run import internals
+from pytest_sanitize.run import internals, records
 from pytest_sanitize.run.channel import out_of_the_way
 from pytest_sanitize.run.evidence import is_running
 
@@ -122,7 +122,7 @@ def end_leaked(pids: Iterable[int]) -> list[Finding]:
         with suppress(psutil.Error):
             root = psutil.Process(pid)
             family = [root, *root.children(recursive=True)]
-            command = " ".join(" ".join(root.cmdline()).split())[:300] or root.name()
+            command = records.plain_command(" ".join(root.cmdline()))[:300] or root.name()
             ports = sorted({port for process in family for port in _ports(process)})
             for process in family:
                 with suppress(psutil.Error):

@@ -16,6 +16,14 @@ _KINDS = {"SIGSEGV": "segv", "SIGABRT": "abort", "SIGFPE": "fpe", "SIGBUS": "bus
 # Runtimes that print why they are about to end the process. A sanitizer's report on stderr is a test's own text.
 _LAST_WORDS = {"glibc", "cxx", "go", "rust", "glog"}
 _LAST_LINES = 12
+# Py_FatalError's. faulthandler begins its report of a signal with the same words.
+_FATAL_ERROR = re.compile(
+    r"Fatal Python error: (?!Aborted|Segmentation fault|Bus error|Illegal instr|Floating.point).*"
+)
+_PYTEST_ITSELF = re.compile(
+    r"pytest_sanitize\.run\.main import main|exec\(eval\(sys\.stdin\.readline"
+)  # Ours, xdist's.
+_RUN_INTERPRETER = re.compile(r"\S*/pytest-sanitize-\w+/python/bin/")
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,13 @@ def signal_name(number: int) -> str:
         return signal.Signals(number).name
     except ValueError:
         return f"signal {number}"
+
+
+def plain_command(command: str) -> str:
+    """A descendant's command line, as the test's author knows it."""
+    if _PYTEST_ITSELF.search(command):
+        return "a fork of the test's process"
+    return _RUN_INTERPRETER.sub("", " ".join(command.split()))
 
 
 def frames(text: str) -> tuple[Frame, ...]:
@@ -86,9 +101,10 @@ def crash(text: str, stderr: str = "") -> Crash | None:
         # We cannot unwind Go's stacks, and Rust states the line of its panic.
         own = said.stacks if said.tool in ("go", "rust") or not native.frames else (native,)
         finding = replace(said, stacks=(*own, *python))
-    elif aborted and (fatal := re.findall(r"Fatal Python error: .*", tails[1] or stderr)):
-        finding = replace(finding, message=fatal[-1])
-    return Crash(finding, sections.get("command", "").strip(), cause == "fault", cause == "sent", said is not None)
+    elif aborted and (fatal := _FATAL_ERROR.findall(tails[1] or stderr)):
+        said = finding = replace(finding, message=fatal[-1])
+    command = plain_command(sections.get("command", ""))
+    return Crash(finding, command, cause == "fault", cause == "sent", said is not None)
 
 
 def death(status: int, stderr: str) -> Finding:
@@ -120,5 +136,7 @@ def hang(text: str, message: str) -> Finding:
         for index, (number, body) in enumerate(threads)
     ]
     python = dict(sections).get("python", "")
-    stacks = (*(native or [Stack(Role.ERROR, ())]), *reversed(python_stacks(python)))
+    # The oldest thread comes last in the dump, and which one answered the request means nothing.
+    oldest_first = reversed(python_stacks(python.replace("Current thread", "Thread")))
+    stacks = (*(native or [Stack(Role.ERROR, ())]), *oldest_first)
     return Finding("process", "timeout", message, stacks, f"{message}\n{python}")

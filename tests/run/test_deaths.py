@@ -62,7 +62,7 @@ def test_a_crash_has_the_python_stack(result):
 def test_a_hang_has_every_threads_stacks(result):
     (finding,) = result.findings("test_hang")
     assert [stack["role"] for stack in finding["stacks"]] == ["error", "thread", "python", "python"]
-    assert {stack["frames"][0]["function"] for stack in finding["stacks"][2:]} == {"sleeper", "test_hang"}
+    assert [stack["frames"][0]["function"] for stack in finding["stacks"][2:]] == ["test_hang", "sleeper"]
 
 
 @pytest.mark.parametrize("file", ["conftest.py", "test_import.py"])

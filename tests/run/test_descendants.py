@@ -1,11 +1,13 @@
 """Failures in child processes, and processes that outlive their test."""
 
+import re
+
 import psutil
 import pytest
 from support.suites import line_of
 
 CHILDREN = """
-import multiprocessing
+import ctypes, multiprocessing
 def child(code, *flags, **options):
     code = "from pkg import _fast as bugs; import os; " + code
     return subprocess.run([sys.executable, *flags, "-c", code], **options)
@@ -20,8 +22,14 @@ def test_multiprocessing(method):
     process.start()
     process.join()
 
+def test_fatal_error():
+    if not (pid := os.fork()):
+        ctypes.pythonapi.Py_FatalError(b"no way on")
+    os.waitpid(pid, 0)
+
 def test_exit_status(): assert child("exit(3)").returncode == 3
 def test_deliberate_abort(): assert child("os.abort()").returncode == -signal.SIGABRT
+def test_abort_with_faulthandler(): child("os.abort()", "-Xfaulthandler")
 def test_sigpipe(): os.system("yes | head -1")
 
 def test_sent_signal():
@@ -70,11 +78,14 @@ def test_executor_lives_on(): assert kept[0].submit(abs, -2).result() == 2
 def test_a_crash_in_a_child_fails_the_test_that_ignored_it(suite, tool):
     result = suite.write(CHILDREN).run(tool)
     crashes = ["test_subprocess", "test_isolated", "test_multiprocessing[fork]", "test_multiprocessing[spawn]"]
-    assert result.not_passed == dict.fromkeys([*crashes, "test_through_shell"], "failed"), result
+    assert result.not_passed == dict.fromkeys([*crashes, "test_through_shell", "test_fatal_error"], "failed"), result
     for test in crashes:
         assert result.places(test) == [("segv", line_of("segv"))]
     assert result.places("test_through_shell") == [("assertion-failed", line_of("fail_assert"))]
-    assert "bugs.segv()" in result.findings("test_subprocess")[0]["process"]
+    (fatal,) = result.findings("test_fatal_error")
+    assert (fatal["kind"], fatal["message"]) == ("abort", "Fatal Python error: no way on")
+    assert fatal["process"].startswith("a fork of the test's process (pid ")
+    assert re.match(r"python -c from pkg .* bugs.segv\(\) \(pid", result.findings("test_subprocess")[0]["process"])
 
 
 @pytest.mark.parametrize(("policy", "status"), [("warn", 0), ("fail", 1)])
