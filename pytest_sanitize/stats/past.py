@@ -63,6 +63,9 @@ class Past:
         if self.tally.runs and now.tally.failures and now.verdict is not Verdict.ORDER_DEPENDENT:
             note = f"{now.verdict} in the history: failed {_share(now.tally)} runs on this same code"
             return (note if result.failures else f"{note}, so a pass shows no fix",)
+        if now.verdict is Verdict.ORDER_DEPENDENT and not result.failures:
+            culprits = ", ".join(now.after)
+            return (f"{now.verdict} in the history: failed after {culprits} on this same code, so a pass shows no fix",)
         earlier = self.open_episode()
         if result.failures:
             if self.episode is None or self.tally.failures:

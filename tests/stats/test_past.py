@@ -133,7 +133,7 @@ def test_each_branch_keeps_its_own_standing(story):
 
 def test_an_order_dependent_test_is_not_flaky_and_is_cleared_only_beside_its_culprit(story):
     story.run("a", shared=(1, 1), fresh=(0, 9), after=("test_culprit",))
-    story.run("a", fresh=(0, 1))
+    assert "failed after test_culprit on this same code, so a pass shows no fix" in story.run("a", fresh=(0, 1))
     assert (story.past("a").verdict, story.past("a").marker) == (Verdict.ORDER_DEPENDENT, None)
     story.run("b", shared=(0, 500))
     assert story.past("b").open_episode().after == ("test_culprit",)
