@@ -101,8 +101,9 @@ def _main(status_file: str, directory: str, parent: str, *words: str) -> None:
     adopt_orphans()
     signal.signal(ABANDON, abandon)
     signal_when_orphaned(ABANDON, int(parent))
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT):
-        signal.signal(number, lambda number, frame: None)  # These are for the child, which shares our group.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # What nohup ignores, the child must ignore too.
+            signal.signal(number, lambda number, frame: None)  # These are for the child, which shares our group.
     env = dict(os.environ)
     if preload := env.pop(PRELOAD):
         env["LD_PRELOAD"] = preload

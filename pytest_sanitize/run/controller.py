@@ -112,6 +112,7 @@ class Controller:
                 raise
             scheduler.finish()
         except BaseException:
+            self._remarks.notes += [f"the run ended during {nodeid}" for nodeid in scheduler.unfinished]
             with suppress(OSError):
                 self._exchange.stop()
             raise

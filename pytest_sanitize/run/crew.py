@@ -22,6 +22,8 @@ from pytest_sanitize.run.worker import Worker
 from pytest_sanitize.settings import Isolation
 from pytest_sanitize.tools.valgrind import TRACK_ORIGINS
 
+_THREADS = "threads were started at import, and would not survive a fork"
+
 
 class Flavour(enum.Enum):
     USUAL = enum.auto()
@@ -61,12 +63,8 @@ class Crew:
         self.isolated = plan.settings.isolation is not Isolation.NONE
         forked = Flavour.PLAIN if self._valgrind else Flavour.USUAL
         blind = self._needs_race and birth.threads > 1
-        if (
-            self.isolated
-            and self._may_fork
-            and not blind
-            and any(self.flavour_of(each) is forked for each in self.items)
-        ):
+        needed = any(self.flavour_of(each) is forked for each in self.items)
+        if needed and self.isolated and self._may_fork and not blind:
             self._fork_template(forked)
 
     def flavour_of(self, item: pytest.Item) -> Flavour:
@@ -141,7 +139,7 @@ class Crew:
         source = ForkedTemplate(self._home, self._birth.seed, serve, prepare)
         if template.threads_remain(self._birth.threads):
             source.close()
-            self._give_up_forking("threads were started at import, and would not survive a fork")
+            self._give_up_forking(_THREADS)
         else:
             self._sources[flavour] = source
 
@@ -169,7 +167,7 @@ class Crew:
                 problem = "ThreadSanitizer did not report a planted race"
                 worker.kill()
                 if worker.unsafe:
-                    self._give_up_forking("threads were started at import, and would not survive a fork")
+                    self._give_up_forking(_THREADS)
                 elif isinstance(source, SpawnedTemplate):
                     self._give_up_forking("ThreadSanitizer cannot see into a fork of this process")
             else:

@@ -17,9 +17,7 @@ class Remarks:
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     left_out: dict[str, int] = field(default_factory=dict)
-    parting: list[Judgement] = field(
-        default_factory=list
-    )  # Published after an interrupt, when xdist no longer listens.
+    parting: list[Judgement] = field(default_factory=list)  # From after an interrupt, when xdist no longer listens.
     threaded: dict[int, bool] = field(default_factory=dict)  # Whether each Python test ran two or more threads.
     gil: bool = True
     selection: str = ""

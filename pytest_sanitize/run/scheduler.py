@@ -24,9 +24,8 @@ from pytest_sanitize.run.witness import Witness
 from pytest_sanitize.settings import Isolation, Repeat
 
 _RUN_AHEAD = 32  # Tests that a worker may be ahead of the reports.
-_CATCH_UP = (
-    3  # A leak check clears many tests at once. So many are published for each new one, to keep the worker busy.
-)
+# A leak check clears many tests at once. So many are published for each new one, to keep the worker busy.
+_CATCH_UP = 3
 
 
 class Scheduler:
@@ -54,6 +53,11 @@ class Scheduler:
     @property
     def _stopping(self) -> bool:
         return bool(self._session.shouldfail or self._session.shouldstop)
+
+    @property
+    def unfinished(self) -> list[str]:
+        """The tests that have begun and have no result."""
+        return [trial.item.nodeid for trial in self._unpublished.values() if not trial.shown]
 
     def submit(self, item: pytest.Item, following: pytest.Item | None) -> None:
         index = self._indices[id(item)]

@@ -43,6 +43,7 @@ def test_an_interrupt_in_a_test_keeps_what_had_finished(suite, number, send):
     result = suite.finish(process)
     verdicts = {test["nodeid"].partition("::")[2]: test["verdict"] for test in result.report["tests"]}
     assert verdicts == {"test_crash": "failed", "test_done": "passed", "test_waits": None, "test_never": None}, result
+    assert "the run ended during test_it.py::test_waits" in result.output
     assert (result.status, result.report["runs"][0]["complete"], survivors(descendants)) == (2, False, [])
 
 
@@ -79,6 +80,13 @@ def test_after_sigkill_nothing_remains_and_the_next_run_is_right(suite, tmp_path
     assert (survivors(descendants), directory.exists()) == ([], False)
     assert "the run did not end" in earlier.read_text()
     assert suite.run("asan", "-k", "not waits").totals == "1 failed, 2 passed, 1 deselected"
+
+
+def test_a_closed_terminal_leaves_no_process(suite):
+    process = suite.write(WAITING + "def test_waits(): wait()").start("none")
+    descendants = descendants_once_waiting(suite, process)
+    os.killpg(process.pid, signal.SIGHUP)
+    assert (suite.finish(process).status, survivors(descendants)) == (-signal.SIGHUP, [])
 
 
 def test_a_worker_killed_from_outside_fails_its_test_only(suite):
