@@ -35,7 +35,7 @@ class LeakBlame:
         own = []
         for finding in findings:
             if finding.kind == LEAK and not finding.process:
-                if self._triage.is_foreign(finding):
+                if self._triage.is_foreign(finding) or _is_tracemallocs(finding):
                     self._triage.leave_out("a leak outside the project's code", finding, None)
                 else:
                     own.append(finding)
@@ -43,7 +43,7 @@ class LeakBlame:
 
     def of_lsan(self, leaks: Sequence[Leak], item: pytest.Item) -> list[Finding]:
         by_defect: dict[str, list[tuple[Leak, Finding]]] = defaultdict(list)
-        for leak in leaks:
+        for leak in filter(self.counts, leaks):
             finding = Finding(Tool.LSAN.value, LEAK, "", (Stack(Role.ERROR, leak.frames),))
             own = any(map(self._triage.owns, leak.frames))
             if own or (leak.type_name and leak.project_ran and not _made_by_other_library(leak)):
@@ -76,6 +76,12 @@ class LeakBlame:
         """LSan's own stacks stop in libpython, so it cannot match a suppression against the project's frames."""
         names = [name for frame in finding.stacks[0].frames for name in (frame.function, frame.file, frame.module)]
         return any(pattern.search(name) for pattern in self._suppressions for name in names if name)
+
+
+def _is_tracemallocs(finding: Finding) -> bool:
+    """tracemalloc loses its tracebacks, and allocates them beneath whoever else allocates."""
+    frames = (frame for stack in finding.stacks[:1] for frame in stack.frames[:_ALLOCATOR_DEPTH])
+    return any(frame.function == "traceback_new" for frame in frames)
 
 
 def _made_by_other_library(leak: Leak) -> bool:

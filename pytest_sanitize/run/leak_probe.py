@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import os
-import re
-import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pytest_sanitize.run import internals, records, startup
+from pytest_sanitize.run import internals, lost_blocks, records, startup
 from pytest_sanitize.run.messages import Job, Leak, LeaksChecked
 from pytest_sanitize.run.shim.calls import Shim
 from pytest_sanitize.tools.sanitizers import LOG_PREFIX
 
 _PLANTED = (1 << 31) - 1
-_LISTING = re.compile(r"^(Direct|Indirect) leak of |^0x([0-9a-f]+) \((\d+) bytes\)", re.MULTILINE)
-_OBJECT_OFFSETS = (0, 16, 32)  # Nothing, the collector's header, and that with a managed dictionary.
-_WORD = ctypes.sizeof(ctypes.c_void_p)
 
 
 def _overwrite_frames(depth: int) -> None:
@@ -51,6 +45,7 @@ class ValgrindProbe:
 
     def __init__(self, shim: Shim) -> None:
         self._shim = shim
+        shim.bypass_free_lists()
 
     @contextmanager
     def watching(self, job: Job) -> Iterator[None]:
@@ -67,21 +62,25 @@ class LsanProbe:
         self._shim = shim
         self._logs = logs
         self._checks = 0
+        self._tracing = False
         self._project_ran: set[int] = set()
         gc.freeze()
 
     @contextmanager
     def watching(self, job: Job) -> Iterator[None]:
         if job.traced_sizes:
+            self._tracing = True
             self._shim.bypass_free_lists()
             for start, end, _ in startup.mapped():
                 self._shim.watch_code(start, end)
+        spare = slice(None)  # CPython keeps one for reuse, which no collection frees.
         self._shim.tag(job.tag, job.traced_sizes)
         gc.collect()  # Empties the free lists, whose blocks have another tag or none.
         try:
             yield
         finally:
             self._shim.tag(0)
+            del spare
             if job.traced_sizes and self._shim.watched_code_ran():
                 self._project_ran.add(job.tag)
             gc.collect()
@@ -96,26 +95,16 @@ class LsanProbe:
         self._shim.tag(0)
         gc.unfreeze()
         _forget_stale_pointers()
-        listing = self._listing()
+        blocks = lost_blocks.listed(self._listing())
         gc.freeze()
+        for block in blocks:
+            self._shim.ignore_block(block.address)  # Or every later check would list it again.
+        blocks = [block for block in blocks if self._shim.tag_of(block.address) and not block.is_tracemallocs]
         groups: dict[tuple[int, bool, int, str | None], list[int]] = defaultdict(list)
-        types: dict[int, type] = {}
-        direct = True
-        for heading, address, size in _LISTING.findall(listing):
-            if heading:
-                direct = heading == "Direct"
-                continue
-            block = int(address, 16)
-            self._shim.ignore_block(block)  # Or every later check would list it again.
-            if tag := self._shim.tag_of(block):
-                trace = self._shim.trace_of(block)
-                if trace >= 0 and not types:
-                    types = _all_types()
-                groups[tag, direct, trace, _type_name(block, int(size), types) if trace >= 0 else None].append(
-                    int(size)
-                )
+        for block in lost_blocks.examined(blocks) if self._tracing else blocks:
+            tag, trace = self._shim.tag_of(block.address), self._shim.trace_of(block.address)
+            groups[tag, block.direct, trace, block.type_name].append(block.size)
         leaks = tuple(self._leak(*key, sizes) for key, sizes in groups.items() if key[0] != _PLANTED)
-        leaks = tuple(leak for leak in leaks if not _is_tracemallocs(leak))
         return LeaksChecked(any(key[0] == _PLANTED for key in groups), leaks)
 
     def _listing(self) -> str:
@@ -134,32 +123,3 @@ class LsanProbe:
         frames = records.allocation_frames(self._shim.trace_text(trace)) if trace >= 0 else ()
         distinct = tuple(sorted(set(sizes)))
         return Leak(tag, direct, distinct, len(sizes), sum(sizes), type_name, frames, tag in self._project_ran)
-
-
-def _is_tracemallocs(leak: Leak) -> bool:
-    """tracemalloc loses its tracebacks, of 12 bytes a frame, and allocates them beneath whoever else allocates."""
-    callers = [os.path.basename(frame.module or "") for frame in leak.frames[1:4]]
-    deep_in_python = len(callers) == 3 and all(name.startswith(("python", "libpython")) for name in callers)
-    fits = leak.type_name is None and all(size % 12 == 0 for size in leak.sizes)
-    return "tracemalloc" in sys.modules and deep_in_python and fits
-
-
-def _all_types() -> dict[int, type]:
-    types: dict[int, type] = {}
-    pending: list[type] = [object]
-    while pending:
-        kind = pending.pop()
-        if id(kind) not in types:
-            types[id(kind)] = kind
-            pending += type.__subclasses__(kind)
-    return types
-
-
-def _type_name(block: int, size: int, types: dict[int, type]) -> str | None:
-    for offset in _OBJECT_OFFSETS:
-        if offset + 2 * _WORD <= size:
-            references, address = (ctypes.c_ssize_t * 2).from_address(block + offset)
-            if 0 < references < 1 << 32 and address in types:
-                kind = types[address]
-                return f"{getattr(kind, '__module__', 'builtins')}.{kind.__qualname__}".removeprefix("builtins.")
-    return None

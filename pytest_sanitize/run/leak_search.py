@@ -17,6 +17,7 @@ from pytest_sanitize.run.trial import Trial
 from pytest_sanitize.run.witness import Witness
 
 _BATCH_SECONDS, _BATCH_PER_CHECK = 3.0, 25  # A batch lasts this long, or that many times as long as a check.
+_EVERY_SIZE = 0  # As the only traced size; see shim/blocks.c.
 _UNCONFIRMED = "The test does not pass twice in one process, so this is from one run, and may be one-time set-up."
 CANNOT_CHECK = (
     "leaks could not be checked: LeakSanitizer needs ptrace, which a debugger, strace or the container withholds\n"
@@ -100,7 +101,7 @@ class LeakSearch:
             return (), []
         logged = worker.collect() if worker.alive else []
         self._witness.of_no_test((each for each in logged if each.kind != LEAK), "shutdown")
-        return [leak for leak in checked.leaks if self._blame.counts(leak)], self._blame.of_valgrind(logged)
+        return checked.leaks, self._blame.of_valgrind(logged)
 
     def _screen_again(self) -> None:
         pending, self._unscreened = [trial for _, trial in sorted(self._unscreened.items())], {}
@@ -118,7 +119,7 @@ class LeakSearch:
         displaces what the second stored, and tears those fixtures down."""
         jobs = []
         for trial, last in zip(trials, _chain(trials), strict=True):
-            sizes = tuple(sorted(self._sizes.get(trial.index, {0})))
+            sizes = tuple(sorted(self._sizes.get(trial.index, {_EVERY_SIZE})))
             traced = Job(trial.index, SAME_TEST, True, trial.index + 1, sizes)
             jobs += [Job(trial.index, SAME_TEST, True), traced, Job(trial.index, last.next, True)]
         return jobs
@@ -133,16 +134,26 @@ class LeakSearch:
             self._blame_death(killer, attempts[-1])
             return self._trace([trial for trial in trials if trial is not killer])
         leaks, _ = self._check()
-        found = {trial.index: self._blamed(leaks, trial) for trial in trials}
+        found = {}
         for trial in trials:
+            found[trial.index] = self._blame.of_lsan(self._with_stacks(trial, _lost_by(trial, leaks)), trial.item)
             if not found[trial.index] and _runs_only_once(trial, attempts):
-                self._crew.run_alone([replace(self._jobs([trial])[1], next=None)])
-                certain = (finding for finding in self._blamed(self._check()[0], trial) if not finding.notes)
-                found[trial.index] = [replace(finding, notes=(_UNCONFIRMED,)) for finding in certain]
+                found[trial.index] = self._trace_only_run(trial)
         return found
 
-    def _blamed(self, leaks: Sequence[Leak], trial: Trial) -> list[Finding]:
-        return self._blame.of_lsan([leak for leak in leaks if leak.tag == trial.index + 1], trial.item)
+    def _with_stacks(self, trial: Trial, leaks: list[Leak]) -> list[Leak]:
+        """Random input leaks other sizes on each run. Tracing all is slow, so a death in that run is no finding."""
+        untraced = any(leak.project_ran and self._blame.counts(leak) and not leak.frames for leak in leaks)
+        if not untraced or trial.index not in self._sizes:
+            return leaks
+        del self._sizes[trial.index]
+        attempts = self._crew.run_alone(self._jobs([trial]))
+        return _lost_by(trial, self._check()[0]) if all(each.finished for each in attempts) else leaks
+
+    def _trace_only_run(self, trial: Trial) -> list[Finding]:
+        self._crew.run_alone([Job(trial.index, None, True, trial.index + 1, (_EVERY_SIZE,))])
+        findings = self._blame.of_lsan(_lost_by(trial, self._check()[0]), trial.item)
+        return [replace(finding, notes=(_UNCONFIRMED,)) for finding in findings if not finding.notes]
 
     def _narrow(self, trials: Sequence[Trial]) -> dict[int, list[Finding]]:
         """Valgrind cannot say when a block was allocated, so halve the suspects while they leak on a second run."""
@@ -186,6 +197,10 @@ class LeakSearch:
     def _blame_death(trial: Trial, attempt: Attempt) -> None:
         trial.add(attempt)
         trial.notes.append("its process died when the test was run again in it, to check for leaks")
+
+
+def _lost_by(trial: Trial, leaks: Sequence[Leak]) -> list[Leak]:
+    return [leak for leak in leaks if leak.tag == trial.index + 1]
 
 
 def _runs_only_once(trial: Trial, attempts: Sequence[Attempt]) -> bool:

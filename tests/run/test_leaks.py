@@ -3,13 +3,21 @@ from support.projects import compiler
 from support.suites import line_of
 
 SUITE = """
-import ctypes, functools
+import ctypes, itertools
 def test_block(): bugs.leak_block()
 def test_string():
     for _ in range(10): bugs.leak_string()
 def test_list(): bugs.leak_list()
 def test_dict(): bugs.leak_dict()
 def test_argument(): bugs.leak_argument(bytes(200))
+
+def test_encoded(): bugs.leak_encoded("eleven long")  # As large as an entry of tracemalloc's.
+def test_slice(): "abc"[1:]; bugs.leak_slice()
+def test_ring(): bugs.leak_ring()
+def test_argument_in_a_cycle(): cycle = []; cycle.append(cycle); bugs.leak_argument(cycle)
+
+sizes = itertools.count(200)
+def test_sized(): bugs.leak_sized(next(sizes))
 
 ran = []
 def test_only_once():
@@ -30,13 +38,23 @@ def test_tracemalloc():
     bugs.add(0)
     tracemalloc.stop()
 def test_cycle(): cycle = []; cycle.append(cycle)
+def test_cycle_that_the_collector_cannot_see():
+    bugs.fine()
+    cycle = []; cycle.append(cycle)
+    ctypes.pythonapi.PyObject_GC_UnTrack(ctypes.c_void_p(id(cycle)))
+
+first = [True]
+def test_deep_nesting_in_a_suspect():
+    if first: ctypes.CDLL(None).malloc(first.pop())
+    nest = []
+    for _ in range(150_000): nest = (nest,)
 
 @pytest.fixture(scope="module")
 def wide(): bugs.leak_block(); yield; bugs.leak_block()
 def test_wide_fixture(wide): pass
 """
 GUILTY = ["test_block", "test_string", "test_list", "test_dict", "test_argument", "test_crash", "test_block_again"]
-GUILTY += ["test_only_once"]
+GUILTY += ["test_only_once", "test_encoded", "test_slice", "test_ring", "test_argument_in_a_cycle", "test_sized"]
 
 
 @pytest.fixture(scope="module", params=[("lsan", "gcc"), ("asan,lsan", "clang")], ids=str)
@@ -56,6 +74,10 @@ def test_only_the_tests_that_leak_fail_even_if_their_worker_crashed_later(result
         ("string", "in 10 blocks (Python str)"),
         ("list", "Python list"),
         ("dict", "Python dict"),
+        ("slice", "Python slice"),
+        ("encoded", "12 bytes in 1 block"),
+        ("ring", "16 bytes in 1 block"),
+        ("sized", "bytes in 1 block"),
     ],
 )
 def test_a_leak_has_its_amount_type_and_line(result, name, words):

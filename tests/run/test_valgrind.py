@@ -16,6 +16,11 @@ class TestCase(unittest.TestCase):
     def test_unittest(self): bugs.double_free()
 
 def test_uninitialised(): bugs.uninitialised()
+def test_uninitialised_ints(): bugs.uninitialised_ints()
+def test_freed_list(): bugs.use_freed_list()
+def test_object_from_the_pool():
+    import pickle
+    bugs.read_past_bytes(pickle.TRUE)
 def test_segv(): bugs.segv()
 def test_assertion(): assert 0
 
@@ -24,8 +29,7 @@ def test_known_error(): bugs.overflow()
 
 def test_shell(): assert os.system("true") == 0
 def test_one_time_setup(): bugs.leak_once()
-def test_leak():
-    for _ in range(5): bugs.leak_list()
+def test_leak(): bugs.leak_list()
 @pytest.mark.valgrind_known_leak
 def test_known_leak():
     for _ in range(5): bugs.leak_block()
@@ -39,6 +43,7 @@ def result(new_suite):
 
 def test_each_error_lands_on_the_test_that_made_it(result):
     failed = ["overflow", "same_again", "unittest", "uninitialised", "segv", "assertion", "leak"]
+    failed += ["uninitialised_ints", "freed_list", "object_from_the_pool"]
     others = {"test_teardown": "failed", "test_known_error": "xfailed", "test_known_leak": "xfailed"}
     assert result.not_passed == {f"test_{name}": "failed" for name in failed} | others, result
 
@@ -50,6 +55,9 @@ def test_each_error_lands_on_the_test_that_made_it(result):
         ("test_teardown", "invalid-read", "use_after_free"),
         ("test_unittest", "invalid-free", "double_free"),
         ("test_uninitialised", "uninitialised-value", "uninitialised"),
+        ("test_uninitialised_ints", "uninitialised-value", "uninitialised_ints"),
+        ("test_freed_list", "invalid-read", "use_freed_list"),
+        ("test_object_from_the_pool", "invalid-read", "read_past_bytes"),
         ("test_segv", "invalid-write", "segv"),
         ("test_leak", "memory-leak", "leak_list"),
     ],

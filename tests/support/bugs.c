@@ -196,6 +196,42 @@ FUNCTION(invert_locks) {
     Py_RETURN_NONE;
 }
 
+FUNCTION(leak_sized) {
+    counter = malloc(PyLong_AsLong(arg)) != NULL; /* leak_sized */
+    Py_RETURN_NONE;
+}
+
+FUNCTION(leak_encoded) {
+    char *text = NULL;
+    PyArg_Parse(arg, "es", "utf-8", &text); /* leak_encoded */
+    Py_RETURN_NONE;
+}
+
+FUNCTION(leak_slice) {
+    PySlice_New(NULL, NULL, NULL); /* leak_slice */
+    Py_RETURN_NONE;
+}
+
+FUNCTION(leak_ring) {
+    void **first = malloc(16), **second = malloc(16); /* leak_ring */
+    *first = second, *second = first;
+    Py_RETURN_NONE;
+}
+
+FUNCTION(use_freed_list) {
+    PyObject *list = PyList_New(0);
+    Py_DECREF(list);
+    counter = ((PyVarObject *)list)->ob_size; /* use_freed_list */
+    Py_RETURN_NONE;
+}
+
+FUNCTION(uninitialised_ints) {
+    int *block = PyMem_Malloc(7 * sizeof *block); /* As large as an int object. */
+    if (block[3] == 7) counter++; /* uninitialised_ints */
+    PyMem_Free(block);
+    Py_RETURN_NONE;
+}
+
 #define PLAIN(name) {#name, name, METH_NOARGS}
 #define UNARY(name) {#name, name, METH_O}
 static PyMethodDef methods[] = {
@@ -204,6 +240,7 @@ static PyMethodDef methods[] = {
     PLAIN(uninitialised), PLAIN(leak_block), PLAIN(leak_string), PLAIN(leak_list), PLAIN(leak_dict),
     UNARY(leak_argument), PLAIN(leak_once), UNARY(grow_cache), PLAIN(race), PLAIN(count_with_gil),
     PLAIN(count_without_gil), PLAIN(invert_locks), PLAIN(release_twice), PLAIN(race_with_free),
-    PLAIN(overflow_tuple), {NULL}};
+    PLAIN(overflow_tuple), UNARY(leak_sized), UNARY(leak_encoded), PLAIN(leak_slice), PLAIN(leak_ring),
+    PLAIN(use_freed_list), PLAIN(uninitialised_ints), {NULL}};
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_fast", NULL, 0, methods};
 PyMODINIT_FUNC PyInit__fast(void) { return PyModuleDef_Init(&module); }

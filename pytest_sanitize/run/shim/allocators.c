@@ -10,13 +10,16 @@ static __thread __attribute__((tls_model("initial-exec"))) int pooling;
 EXPORT int sanitize_pool(int on) {
     int before = pooling;
     pooling = on;
+    if (before && !on) pool_close();
     return before;
 }
 
+/* The context is the domain. */
 static void *allocate(void *context, size_t size) {
     void *block = pooling ? pool_allocate(size ?: 1) : NULL;
     /* CPython 3.11 reads the unset digit of a zero, and under Valgrind that taints whatever the number reaches. */
-    return block ?: size == ONE_DIGIT_INT ? calloc(1, size) : malloc(size ?: 1);
+    int may_be_zero = size == ONE_DIGIT_INT && context == (void *)OBJECT_DOMAIN;
+    return block ?: may_be_zero ? calloc(1, size) : malloc(size ?: 1);
 }
 
 static void *allocate_zeroed(void *context, size_t count, size_t size) {
@@ -32,13 +35,12 @@ static void release(void *context, void *block) {
 
 static void *resize(void *context, void *block, size_t size) {
     if (!block) return allocate(context, size);
-    size_t capacity = pool_capacity(block);
-    if (!capacity) return realloc(block, size ?: 1);
-    volatile char *moved = allocate(context, size); /* Not memcpy, which would object to the block's unused end. */
+    if (!pool_capacity(block)) return realloc(block, size ?: 1);
+    void *moved = allocate(context, size);
     if (!moved) return NULL;
-    for (size_t i = 0; i < size && i < capacity; i++) moved[i] = ((char *)block)[i];
+    pool_copy(moved, block, size);
     release(context, block);
-    return (void *)moved;
+    return moved;
 }
 
 static void *allocate_arena(void *context, size_t size) { return calloc(1, size); }
@@ -50,8 +52,8 @@ void start_allocators(void) {
     if (!PyMem_SetAllocator) return;
     if (mode && !strcmp(mode, "pool-first")) start_pool(), pooling = 1;
     /* Unlike PYTHONMALLOC, this also reaches `python -I`. */
-    for (int domain = MEM_DOMAIN; mode && domain <= OBJECT_DOMAIN; domain++)
-        PyMem_SetAllocator(domain, (void *[]){NULL, allocate, allocate_zeroed, resize, release});
+    for (intptr_t domain = MEM_DOMAIN; mode && domain <= OBJECT_DOMAIN; domain++)
+        PyMem_SetAllocator(domain, (void *[]){(void *)domain, allocate, allocate_zeroed, resize, release});
     /* CPython maps the memory that holds its frames, and LSan would not look there. */
     if (tools && strstr(tools, "lsan")) PyObject_SetArenaAllocator((void *[]){NULL, allocate_arena, release});
 }

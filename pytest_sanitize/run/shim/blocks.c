@@ -25,7 +25,9 @@ static _Unwind_Reason_Code trace_step(struct _Unwind_Context *context, void *arg
     return trace->depth < DEPTH ? _URC_NO_REASON : _URC_END_OF_STACK;
 }
 
+/* A first size of 0 stands for every size. */
 static int is_traced(size_t size) {
+    if (!traced_sizes[0]) return 1;
     for (uint32_t i = 0; i < traced_size_count; i++)
         if (traced_sizes[i] == size) return 1;
     return 0;
@@ -60,7 +62,7 @@ static int (*__sanitizer_get_ownership)(const volatile void *);
 static size_t (*__sanitizer_get_allocated_size)(const volatile void *);
 
 static void on_free(const volatile void *block) {
-    if (!traced_size_count || unwinding || !__sanitizer_get_ownership(block)) return;
+    if (!traced_size_count || !traced_sizes[0] || unwinding || !__sanitizer_get_ownership(block)) return;
     if (is_traced(__sanitizer_get_allocated_size(block))) mark_of((uintptr_t)block, 1)[GRAINS] = trace_here(current_tag);
 }
 

@@ -2,7 +2,7 @@
 #include "shim.h"
 
 /* Valgrind's client request: a sequence of rotations that does nothing on a real processor. */
-static uintptr_t ask_valgrind(uintptr_t request, uintptr_t first, uintptr_t second) {
+uintptr_t ask_valgrind(uintptr_t request, uintptr_t first, uintptr_t second) {
     volatile uintptr_t arguments[6] = {request, first, second};
     uintptr_t result = 0;
 #if defined(__x86_64__)
@@ -15,8 +15,6 @@ static uintptr_t ask_valgrind(uintptr_t request, uintptr_t first, uintptr_t seco
 #endif
     return result;
 }
-
-EXPORT int sanitize_under_valgrind(void) { return ask_valgrind(0x1001, 0, 0) != 0; }
 
 __attribute__((noinline)) static void overwrite_stack(void) {
     volatile uintptr_t words[1 << 14];
@@ -33,7 +31,9 @@ EXPORT int sanitize_check_leaks(void *get_objects) {
     void (*PyObject_GC_Track)(void *) = LOOK_UP(PyObject_GC_Track);
     void (*PyObject_GC_UnTrack)(void *) = LOOK_UP(PyObject_GC_UnTrack);
     int (*__lsan_do_recoverable_leak_check)(void) = LOOK_UP(__lsan_do_recoverable_leak_check);
+    unsigned (*PyType_ClearCache)(void) = LOOK_UP(PyType_ClearCache);
 
+    PyType_ClearCache(); /* It points to methods that are long freed, and to whatever took their place. */
     void *list = PyObject_CallNoArgs(get_objects);
     if (!list) return -1;
     long count = PyList_Size(list);
@@ -47,7 +47,7 @@ EXPORT int sanitize_check_leaks(void *get_objects) {
     Py_DecRef(list);
     overwrite_stack();
     int found = 0;
-    if (sanitize_under_valgrind()) ask_valgrind(('M' << 24 | 'C' << 16) + 6, 0, 1); /* Only what was added. */
+    if (ask_valgrind(UNDER_VALGRIND, 0, 0)) ask_valgrind(CHECK_LEAKS, 0, 1); /* Only what was added. */
     else found = __lsan_do_recoverable_leak_check();
     for (long i = 0; i < count; i++) PyObject_GC_Track((void *)~hidden[i]);
     for (long i = 0; i < count; i++) Py_DecRef((void *)~hidden[i]);

@@ -1,6 +1,6 @@
 /* A quick allocator for pytest's own small objects; run/pool.py says when it serves. Some still reach tests: interned
- * strings, and blocks on CPython's free lists. So under ASan each has red zones, and is poisoned once freed. What it
- * saves is the stack of every allocation, and the long quarantine. The GIL guards it. */
+ * strings, and blocks on CPython's free lists. So under ASan and Valgrind each has red zones, and is poisoned once
+ * freed. What it saves is the stack of every allocation, and the long quarantine. The GIL guards it. */
 #include "shim.h"
 
 enum { GRAIN = 16, LARGEST = 1024, RED_ZONE = 32, QUARANTINED = 128, CHUNK = 1 << 16, CHUNKS = 1 << 14 };
@@ -11,6 +11,7 @@ static char *region;
 static size_t chunks_used;
 static uint16_t capacities[CHUNKS];
 static size_t shadow_offset; /* 0 without ASan. */
+static int under_valgrind, closed;
 
 static volatile unsigned char *shadow_of(const void *address) {
     return (unsigned char *)((uintptr_t)address / SHADOW_GRAIN + shadow_offset);
@@ -26,8 +27,10 @@ static void paint(void *block, size_t size, size_t capacity, unsigned char mark)
     while (i < capacity / SHADOW_GRAIN) shadow[i++] = mark;
 }
 
-/* Freed blocks queue up through their red zones, since libpython counts references to a freed object unchecked. */
-static char **link_of(char *block, size_t capacity) { return (char **)(block + capacity + GRAIN); }
+/* This lies in a block's red zone, since libpython counts references to a freed object unchecked. */
+struct trailer { char *next_freed; size_t size; /* 0 once freed. */ };
+
+static struct trailer *trailer_of(char *block, size_t capacity) { return (struct trailer *)(block + capacity + GRAIN); }
 
 /* Chunks become readable one by one, because leak checks scan all that is. */
 static int add_chunk(struct bin *bin, size_t capacity) {
@@ -40,17 +43,18 @@ static int add_chunk(struct bin *bin, size_t capacity) {
 }
 
 void *pool_allocate(size_t size) {
-    if (size > LARGEST || !region) return NULL;
+    if (size > LARGEST || !region || closed) return NULL;
     size_t capacity = (size + GRAIN - 1) / GRAIN * GRAIN;
     struct bin *bin = &bins[capacity / GRAIN];
     void *block = bin->oldest;
     if (bin->freed > QUARANTINED) {
-        bin->oldest = *link_of(block, capacity), bin->freed--;
+        bin->oldest = trailer_of(block, capacity)->next_freed, bin->freed--;
     } else {
         if ((size_t)(bin->end - bin->unused) < capacity + RED_ZONE && !add_chunk(bin, capacity)) return NULL;
         block = bin->unused, bin->unused += capacity + RED_ZONE;
     }
     paint(block, size, capacity, SHADOW_RED_ZONE);
+    trailer_of(block, capacity)->size = size;
     return block;
 }
 
@@ -62,11 +66,34 @@ size_t pool_capacity(const void *block) {
 int pool_release(void *block) {
     size_t capacity = pool_capacity(block);
     if (!capacity || (shadow_offset && *shadow_of(block) == SHADOW_FREED)) return 0; /* ASan reports a second free. */
+    if (closed) return ask_valgrind(MAKE_INACCESSIBLE, (uintptr_t)block, capacity), 1;
     paint(block, 0, capacity, SHADOW_FREED);
+    trailer_of(block, capacity)->size = 0;
     struct bin *bin = &bins[capacity / GRAIN];
-    *(bin->freed++ ? link_of(bin->newest, capacity) : &bin->oldest) = block;
+    *(bin->freed++ ? &trailer_of(bin->newest, capacity)->next_freed : &bin->oldest) = block;
     bin->newest = block;
     return 1;
+}
+
+/* Not memcpy, which would object to the block's unused end. */
+void pool_copy(void *to, void *block, size_t size) {
+    size_t capacity = pool_capacity(block);
+    if (closed) ask_valgrind(MAKE_DEFINED, (uintptr_t)block, capacity);
+    for (size_t i = 0; i < size && i < capacity; i++) ((volatile char *)to)[i] = ((char *)block)[i];
+}
+
+/* Requests to Valgrind are slow, so it learns the blocks' bounds all at once, and the pool then serves no more. */
+void pool_close(void) {
+    if (!under_valgrind || closed++) return;
+    for (size_t chunk = 0; chunk < chunks_used; chunk++) {
+        size_t capacity = capacities[chunk], stride = capacity + RED_ZONE;
+        char *gap = region + chunk * CHUNK, *end = gap + CHUNK;
+        for (char *block = gap + RED_ZONE; block + stride <= end; block += stride) {
+            size_t size = trailer_of(block, capacity)->size;
+            if (size) ask_valgrind(MAKE_INACCESSIBLE, (uintptr_t)gap, block - gap), gap = block + size;
+        }
+        ask_valgrind(MAKE_INACCESSIBLE, (uintptr_t)gap, end - gap);
+    }
 }
 
 void start_pool(void) {
@@ -78,5 +105,6 @@ void start_pool(void) {
     void *pages = mmap(NULL, (size_t)CHUNKS * CHUNK, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (pages == MAP_FAILED) return;
     region = pages;
+    under_valgrind = ask_valgrind(UNDER_VALGRIND, 0, 0);
     if (__lsan_register_root_region) __lsan_register_root_region(region, (size_t)CHUNKS * CHUNK);
 }

@@ -36,6 +36,12 @@ void record_block_history(void);
 void *pool_allocate(size_t size);          /* NULL for what it does not serve. */
 size_t pool_capacity(const void *block);   /* 0 for a block that is not the pool's. */
 int pool_release(void *block);             /* Likewise. */
+void pool_copy(void *to, void *block, size_t size);
+void pool_close(void);
+
+enum { UNDER_VALGRIND = 0x1001, MAKE_INACCESSIBLE = 'M' << 24 | 'C' << 16, MAKE_DEFINED = MAKE_INACCESSIBLE + 2,
+       CHECK_LEAKS = MAKE_INACCESSIBLE + 6 };
+uintptr_t ask_valgrind(uintptr_t request, uintptr_t first, uintptr_t second);
 
 void start_crash(void);
 void start_threads(void);

@@ -1,12 +1,14 @@
-/* Two aids for the run that confirms a leak: true allocation stacks, and whether the project's code ran at all. */
+/* Two aids for blaming a leak: true allocation stacks, and whether the project's code ran at all. */
 #include "shim.h"
 
 /* An object from a free list carries the stack of whoever first allocated its block. So after each deallocation
  * the block is taken from the free list again, and really freed. */
-static struct recycled { void *type; void (*deallocate)(void *); } list, tuple, dict, number;
+static struct recycled { void **type; void (*deallocate)(void *); } list, tuple, dict, number, slice;
+static void *(*PySlice_New)(void *, void *, void *);
 static void *(*PyList_New)(long), *(*PyTuple_New)(long), *(*PyDict_New)(void), *(*PyFloat_FromDouble)(double);
 static void (*PyObject_GC_UnTrack)(void *), (*PyObject_GC_Del)(void *), (*PyObject_Free)(void *);
 
+enum { DEALLOC_INDEX = 6, DEALLOC_SLOT = 52, DEEPEST = 32 };
 struct object { long references; void *type; long size; };
 
 static void discard(void *object) {
@@ -15,9 +17,16 @@ static void discard(void *object) {
     PyObject_GC_Del(object);
 }
 
+/* CPython guards against deep nesting only while a type has its own deallocator, so deep down it gets that back. */
 static int deallocate(const struct recycled *kind, struct object *object) {
+    static __thread __attribute__((tls_model("initial-exec"))) int depth;
     int exact = object->type == kind->type;
+    void *ours = kind->type[DEALLOC_INDEX];
+    int lend = ++depth > DEEPEST && ours != kind->deallocate;
+    if (lend) kind->type[DEALLOC_INDEX] = kind->deallocate;
     kind->deallocate(object);
+    if (lend) kind->type[DEALLOC_INDEX] = ours;
+    depth--;
     return exact;
 }
 
@@ -38,10 +47,14 @@ static void free_float(struct object *object) {
     if (deallocate(&number, object)) PyObject_Free(PyFloat_FromDouble(0));
 }
 
+/* The discarded slice's references stay, so they are not to None, whose count tests watch. */
+static void free_slice(struct object *object) {
+    if (deallocate(&slice, object)) discard(PySlice_New(slice.type, slice.type, slice.type));
+}
+
 static void replace(struct recycled *kind, const char *name, void (*replacement)(struct object *)) {
     void *(*PyType_GetSlot)(void *, int) = LOOK_UP(PyType_GetSlot);
     void **slots = kind->type = dlsym(RTLD_DEFAULT, name);
-    enum { DEALLOC_INDEX = 6, DEALLOC_SLOT = 52 };
     if (!slots || slots[DEALLOC_INDEX] != PyType_GetSlot(slots, DEALLOC_SLOT) || kind->deallocate) return;
     kind->deallocate = slots[DEALLOC_INDEX];
     slots[DEALLOC_INDEX] = replacement;
@@ -51,6 +64,8 @@ EXPORT void sanitize_bypass_free_lists(void) {
     PyList_New = LOOK_UP(PyList_New), PyTuple_New = LOOK_UP(PyTuple_New), PyDict_New = LOOK_UP(PyDict_New);
     PyFloat_FromDouble = LOOK_UP(PyFloat_FromDouble), PyObject_Free = LOOK_UP(PyObject_Free);
     PyObject_GC_UnTrack = LOOK_UP(PyObject_GC_UnTrack), PyObject_GC_Del = LOOK_UP(PyObject_GC_Del);
+    PySlice_New = LOOK_UP(PySlice_New);
+    replace(&slice, "PySlice_Type", free_slice);
     replace(&list, "PyList_Type", free_list);
     replace(&dict, "PyDict_Type", free_dict);
     replace(&tuple, "PyTuple_Type", free_tuple);
