@@ -39,8 +39,13 @@ class Attempt:
 
     @property
     def skipped(self) -> bool:
-        skips = (report for report in self.reports if report.skipped and type(report) is pytest.TestReport)
-        return not self.failed and any(not hasattr(report, "wasxfail") for report in skips)
+        """Also if the test was never called, as with `--setup-only` or `xfail(run=False)`."""
+        called = self.finished is None
+        for report in self.reports:
+            if report.skipped and type(report) is pytest.TestReport and not hasattr(report, "wasxfail"):
+                return not self.failed
+            called = called or report.when == "call"
+        return not called and not self.failed
 
     @property
     def phase(self) -> Phase:

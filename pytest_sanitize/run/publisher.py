@@ -129,7 +129,7 @@ class Publisher:
         result = TestResult(
             run=self._plan.run.name,
             nodeid=trial.item.nodeid,
-            outcome=outcome,
+            outcome=Outcome.SKIPPED if outcome is Outcome.PASSED and not trial.runs else outcome,
             verdict=verdict(trial.runs, trial.failures, trial.after),
             runs=trial.runs,
             failures=trial.failures,

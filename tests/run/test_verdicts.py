@@ -162,6 +162,14 @@ def test_the_history_marks_a_flaky_test_and_says_when_it_is_fixed(suite):
     assert suite.run("asan", "-m", "not sanitize_flaky").totals == "2 passed"
 
 
+def test_a_test_that_was_never_called_has_not_passed(suite):
+    suite.write("def test_it(): bugs.segv()\n@pytest.mark.xfail(run=False)\ndef test_not_run(): pass")
+    assert counts(suite.run("none", "--sanitize-reruns=1").test("test_not_run")) == (None, 0, 0)
+    result = suite.run("none", "--setup-only", "-m", "sanitize_broken")
+    assert (result.outcomes, counts(result.test("test_it"))) == ({"test_it": "skipped"}, (None, 0, 0))
+    assert suite.run("none", "-m", "sanitize_broken").outcomes == {"test_it": "failed"}
+
+
 def test_a_damaged_history_is_named_and_left_alone(suite):
     (suite.root / "past.db").write_text("not a database, and long enough to tell" * 5)
     result = suite.write("def test_one(): pass").run("asan", "--sanitize-history=past.db")
