@@ -114,7 +114,7 @@ class RemoteWorker:
         self._captures = bool(event.output)
         for stream, number in zip(("stdout", "stderr"), event.output, strict=False):
             with suppress(OSError):
-                self._output[stream] = os.open(f"/proc/{self.pid}/fd/{number}", os.O_RDONLY)
+                self._output[stream] = os.open(f"/proc/{self.pid}/fd/{number}", os.O_RDWR)
         return self.collect()
 
     def collect(self) -> list[Finding]:
@@ -214,6 +214,9 @@ class RemoteWorker:
 
     def _death(self, explained: bool = False) -> list[Finding]:
         stderr = self._tail(self._output.get("stderr", self._stderr), 1 << 18)
+        for descriptor in self._output.values():
+            with suppress(OSError):
+                os.ftruncate(descriptor, 0)  # A fork shares these files, and pytest prints what is left in them.
         self._close()
         findings = self._witness.evidence.collect(None, stderr, self.pid)
         if not explained and not any(map(is_fatal, findings)):

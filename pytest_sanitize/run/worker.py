@@ -133,7 +133,7 @@ class Worker:
             os.dup2(stderr, 2)
             os.close(stderr)
             return ()
-        capture.read_global_capture()  # What the previous worker left in the files that we share.
+        capture.read_global_capture()  # Rewinds the files that we share with the previous worker.
         capture.resume_global_capture()
         descriptors = out_of_the_way(os.dup(1)), out_of_the_way(os.dup(2))
         capture.suspend_global_capture()

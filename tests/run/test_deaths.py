@@ -65,6 +65,11 @@ def test_a_hang_has_every_threads_stacks(result):
     assert [stack["frames"][0]["function"] for stack in finding["stacks"][2:]] == ["test_hang", "sleeper"]
 
 
+def test_what_the_last_test_printed_before_its_crash_is_shown_once(suite):
+    result = suite.write("def test_it(): print('last' + 'words'); bugs.segv()").run("none")
+    assert (result.output.count("lastwords"), result.totals) == (1, "1 failed"), result
+
+
 @pytest.mark.parametrize("file", ["conftest.py", "test_import.py"])
 def test_a_crash_at_import_stops_collection(suite, file):
     result = suite.write("def test_one(): pass").write("bugs.overflow()", file).run("asan")
