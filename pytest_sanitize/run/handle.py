@@ -215,8 +215,10 @@ class RemoteWorker:
     def _death(self, explained: bool = False) -> list[Finding]:
         stderr = self._tail(self._output.get("stderr", self._stderr), 1 << 18)
         for descriptor in self._output.values():
+            # A fork shares pytest's nameless capture files, and pytest prints what is left in them.
             with suppress(OSError):
-                os.ftruncate(descriptor, 0)  # A fork shares these files, and pytest prints what is left in them.
+                if not os.fstat(descriptor).st_nlink:
+                    os.ftruncate(descriptor, 0)
         self._close()
         findings = self._witness.evidence.collect(None, stderr, self.pid)
         if not explained and not any(map(is_fatal, findings)):
