@@ -87,8 +87,9 @@ def _all_rows(finding: Finding) -> list[_Row]:
 def _folded_rows(finding: Finding) -> list[_Row]:
     error = finding.stack(Role.ERROR)
     pythons = [stack for stack in finding.stacks if stack.role is Role.PYTHON and stack.frames]
-    # The first Python stack is that of the thread at fault. A timeout has no such thread.
-    python = pythons[0] if pythons and (len(pythons) == 1 or finding.kind != "timeout") else None
+    # The first Python stack is that of the thread at fault, or in a live timeout the main thread's. A log's may be any.
+    in_doubt = len(pythons) > 1 and finding.kind == "timeout" and finding.tool != "process"
+    python = pythons[0] if pythons and not in_doubt else None
     rows = _path_rows(finding, error, python)
     for stack in finding.stacks:
         repeats_error = error is not None and stack.role is Role.ALLOCATED and stack.frames == error.frames

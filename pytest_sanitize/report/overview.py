@@ -136,8 +136,9 @@ def totals(report: Report) -> str:
     if harmless := [f"{standings.count(word):,} {word}" for word in sorted(set(standings)) if word]:
         first += f" ({', '.join(harmless)})"
     parts = [f"{first} in {counted(len(hit), 'test')}" if hit else first]
-    if others:
-        parts.append(f"{counted(len(others), 'test')} failed with no finding")
+    failed = others & {result.nodeid for result in report.tests if result.outcome in FAILING}
+    for tests, how in ((failed, "failed"), (others - failed, "flaky")):
+        parts += [f"{counted(len(tests), 'test')} {how} with no finding"] if tests else []
     if report.tests:
         parts.append(f"{counted(len(clean), 'test')} clean")
     if any(binary.instrumented for run in report.runs for binary in run.binaries):

@@ -51,11 +51,11 @@ def _defect_lines(report: Report, most_names: int) -> list[Line]:
 
 
 def _places(findings: Sequence[Finding]) -> list[str]:
-    """Leaks through one allocation wrapper have one location, so their callers tell them apart."""
+    """Callers tell apart the leaks through one allocation wrapper, and tests the findings with no location."""
     alike = Counter((finding.kind, phrases.whereabouts(finding)) for finding in findings)
     places = []
     for finding in findings:
-        place = phrases.whereabouts(finding)
+        place = finding.tests[0] if finding.tests and not finding.location else phrases.whereabouts(finding)
         own = [frame for stack in finding.stacks[:1] for frame in stack.frames if frame.own and frame.line]
         places.append(f"{place} from {phrases.place(own[1])}" if alike[finding.kind, place] > 1 and own[1:] else place)
     return places

@@ -240,3 +240,12 @@ def test_the_summary_names_a_module_that_no_test_loaded():
     run = Run("asan", ("asan",), binaries=(*binaries, Binary("bin/tool", ("asan",), False)))
     summary = terminal.plain(terminal.summary_lines(Report((run,)), False))
     assert "never loaded, and so not checked: pkg/_b.abi3.so" in summary.splitlines()
+
+
+def test_the_summary_names_the_test_of_a_defect_with_no_line_and_calls_no_passed_test_failed():
+    hang = Finding("process", "timeout", "still running", fingerprint="1", tests=("t.py::test_hangs",))
+    retried = replace(passing("t.py::test_retried"), verdict=Verdict.FLAKY, runs=2, failures=1)
+    report = Report((job(status=1),), (failing("t.py::test_hangs", hang), retried), (hang,))
+    totals, row, *_ = terminal.plain(terminal.summary_lines(report, False)).splitlines()
+    assert totals.startswith("1 defect in 1 test; 1 test flaky with no finding; 0 tests clean")
+    assert row.split()[:2] == ["timeout", "t.py::test_hangs"]
