@@ -22,6 +22,11 @@ class Adjustments:
         if plan.settings.import_wheel:
             os.environ["PY_IGNORE_IMPORTMISMATCH"] = "1"  # Tests inside the package are imported from the wheel too.
 
+    @pytest.hookimpl(tryfirst=True, specname="pytest_configure")
+    def pytest_configure_before_others(self, config: pytest.Config) -> None:
+        if config.getoption("dist", "no") == "no" and not hasattr(config, "workerinput"):
+            internals.spare_rerun_server()
+
     @pytest.hookimpl(trylast=True)
     def pytest_configure(self, config: pytest.Config) -> None:
         self._leave_signals_to_shim()

@@ -117,6 +117,8 @@ class Executor:
                 self._shim.tag(job.tag, job.traced_sizes)
             with self._probe.watching(job) if self._probe else nullcontext():
                 self._config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+                if self._probe:
+                    self._restorers[job.index]()  # The item's instance would keep what was put on `self` reachable.
             self._end_stray_fork()
             self._pause_for_evidence("teardown", self._orphans.after_test(job.index, item))
         except BaseException as error:

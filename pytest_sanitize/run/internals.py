@@ -51,6 +51,8 @@ def tear_down_for(session: pytest.Session, item: pytest.Item | None) -> None:
 def remember_state(item: pytest.Item) -> Callable[[], None]:
     """Returns a function that makes the item as new. pytest keeps its instance and output, and clears a doctest."""
     state = {name: vars(item)[name] for name in ("_obj", "_instance") if vars(item).get(name) is not None}
+    if inspect.ismethod(state.get("_obj")):
+        state = {}
     properties, sections = list(item.user_properties), list(item._report_sections)
     doctest = getattr(item, "dtest", None)
     doctest_globals = dict(doctest.globs) if doctest else {}
@@ -59,7 +61,7 @@ def remember_state(item: pytest.Item) -> Callable[[], None]:
         if getattr(item, "cls", None) is not None:
             vars(item).pop("_obj", None)
             vars(item).pop("_instance", None)
-            vars(item).update({} if inspect.ismethod(state.get("_obj")) else state)  # A plugin's wrapper stays.
+            vars(item).update(state)  # A plugin's wrapper stays.
         item.user_properties[:], item._report_sections[:] = properties, sections
         if doctest:
             doctest.globs.clear()
@@ -171,6 +173,12 @@ def helper_processes(modules: Mapping[str, Any]) -> set[int]:
     for thread in list(getattr(modules.get("concurrent.futures.process"), "_threads_wakeups", ())):
         pids.update(getattr(thread, "processes", None) or ())
     return {pid for pid in pids if pid}
+
+
+def spare_rerun_server() -> None:
+    """pytest-rerunfailures starts a thread for xdist's workers even with none, and that would rule out forking."""
+    if plugin := sys.modules.get("pytest_rerunfailures"):
+        vars(plugin)["HAS_PYTEST_HANDLECRASHITEM"] = False
 
 
 def finish_syrupy(config: pytest.Config) -> object:

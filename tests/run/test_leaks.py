@@ -16,6 +16,14 @@ def test_slice(): "abc"[1:]; bugs.leak_slice()
 def test_ring(): bugs.leak_ring()
 def test_argument_in_a_cycle(): cycle = []; cycle.append(cycle); bugs.leak_argument(cycle)
 
+class TestPlain:
+    def test_attribute(self): self.kept = [1]; bugs.leak_argument(self.kept)
+    def test_innocent_attribute(self): self.kept = [1]; bugs.fine()
+class TestCase(unittest.TestCase):
+    def setUp(self): self.kept = [1]
+    def test_set_up_attribute(self): bugs.leak_argument(self.kept)
+    def test_innocent_set_up(self): bugs.fine()
+
 sizes = itertools.count(200)
 def test_sized(): bugs.leak_sized(next(sizes))
 
@@ -55,6 +63,7 @@ def test_wide_fixture(wide): pass
 """
 GUILTY = ["test_block", "test_string", "test_list", "test_dict", "test_argument", "test_crash", "test_block_again"]
 GUILTY += ["test_only_once", "test_encoded", "test_slice", "test_ring", "test_argument_in_a_cycle", "test_sized"]
+GUILTY += ["test_attribute", "test_set_up_attribute"]
 
 
 @pytest.fixture(scope="module", params=[("lsan", "gcc"), ("asan,lsan", "clang")], ids=str)

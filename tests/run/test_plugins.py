@@ -50,6 +50,7 @@ def test_the_usual_plugins_together(suite):
     )
     assert result.places("test_crash") == [("heap-buffer-overflow", line_of("overflow"))]
     assert result.test("test_rerun_hides_nothing")["runs"] == 2
+    assert "workers were spawned" not in result.output
     assert [path.name for path in (suite.root / "__snapshots__").iterdir()] == ["test_it.ambr"]
     assert "test_snapshot" in (suite.root / "__snapshots__/test_it.ambr").read_text()
     result = suite.run("asan,ubsan", "-k", "not (crash or timeout)", command=EVERY_PLUGIN, **AUTOLOAD)

@@ -49,6 +49,8 @@ void *pool_allocate(size_t size) {
     void *block = bin->oldest;
     if (bin->freed > QUARANTINED) {
         bin->oldest = trailer_of(block, capacity)->next_freed, bin->freed--;
+        /* A pointer that is left in the new object's unset part could hide a leak. */
+        for (size_t word = 0; word < capacity / sizeof(void *); word++) ((void *volatile *)block)[word] = NULL;
     } else {
         if ((size_t)(bin->end - bin->unused) < capacity + RED_ZONE && !add_chunk(bin, capacity)) return NULL;
         block = bin->unused, bin->unused += capacity + RED_ZONE;
