@@ -27,8 +27,8 @@ from pytest_sanitize.model import Binary, Finding, Frame, Tool
 from pytest_sanitize.native.families import end, end_families, family_of
 from pytest_sanitize.native.watch import Instruments, Watch, unchecked_import
 from pytest_sanitize.parse.startup import startup_hint
-from pytest_sanitize.run import orphans
 from pytest_sanitize.run.shim import build_shim
+from pytest_sanitize.run.work import orphans
 from pytest_sanitize.settings import Settings
 
 _SYSTEM = re.compile(r"/(usr/(?!local/|src/)|lib|s?bin/)|.*/(lib)?python[\d.]*t?(\.so[\d.]*)?$|.*/lib-dynload/")

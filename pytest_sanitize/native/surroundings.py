@@ -15,8 +15,8 @@ from pytest_sanitize.model import Finding, Frame
 from pytest_sanitize.native.places import is_planned_death, may_be_planned_death
 from pytest_sanitize.native.watch import Instruments, Watch
 from pytest_sanitize.run import link
+from pytest_sanitize.run.launch.recipe import hook_path
 from pytest_sanitize.run.plan import Plan
-from pytest_sanitize.run.recipe import hook_path
 from pytest_sanitize.symbols.project import Project
 
 if TYPE_CHECKING:

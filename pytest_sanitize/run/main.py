@@ -49,9 +49,9 @@ def main() -> None:
     from pytest_sanitize.run import carry
 
     if role == CONTROLLER:
-        from pytest_sanitize.run import collector, controller  # noqa: F401  # While importing is still cheap.
+        from pytest_sanitize.run.control import collector, controller  # noqa: F401  # While importing is still cheap.
     else:
-        from pytest_sanitize.run import spawned  # noqa: F401
+        from pytest_sanitize.run.work import spawned  # noqa: F401
     startup.leave_pool()
     carry.start_coverage(plan)
     try:

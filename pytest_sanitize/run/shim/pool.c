@@ -1,4 +1,4 @@
-/* A quick allocator for pytest's own small objects; run/pool.py says when it serves. Some still reach tests: interned
+/* A quick allocator for pytest's own small objects; run/work/pool.py says when it serves. Some still reach tests: interned
  * strings, and blocks on CPython's free lists. So under ASan and Valgrind each has red zones, and is poisoned once
  * freed. What it saves is the stack of every allocation, and the long quarantine. The GIL guards it. */
 #include "shim.h"

@@ -1,0 +1,1 @@
+"""The controller: it collects, hands tests to workers, and reports."""

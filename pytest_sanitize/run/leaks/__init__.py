@@ -1,0 +1,1 @@
+"""Leak checks on a stock CPython. See docs/leaks.md."""

@@ -1,0 +1,1 @@
+"""A worker, which runs tests, and the template that it is forked from."""
