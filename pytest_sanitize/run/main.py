@@ -11,7 +11,11 @@ from pytest_sanitize.run import startup
 from pytest_sanitize.run.plan import Plan
 
 # With -c, the current directory must not shadow what we import before `sys.path` is the launcher's.
-ENTRY = "import sys; sys.path.remove('') if '' in sys.path else 0; from pytest_sanitize.run.main import main; main()"
+# Imports leave little garbage, so the collector rests until `leave_pool`.
+ENTRY = (
+    "import gc, sys; gc.disable(); sys.path.remove('') if '' in sys.path else 0; "
+    "from pytest_sanitize.run.main import main; main()"
+)
 CONTROLLER, UNDER_TOOL, PLAIN = "controller", "worker", "plain-worker"
 
 

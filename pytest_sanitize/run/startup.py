@@ -86,7 +86,9 @@ def leave_pool() -> None:
 
         os.environ.update((name, _recipe["env"][name]) for name in _recipe["until_main"])
         Shim().pool(False)
+        gc.freeze()  # None of this is the project's, so no collection need visit it, in a fork or at shutdown.
         gc.collect()  # Empties the free lists.
+    gc.enable()
 
 
 def _execute_again(run_directory: str) -> None:

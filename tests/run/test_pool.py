@@ -54,6 +54,21 @@ def test_the_pool_serves_only_between_phases(suite, tools, options, reports):
     assert noted == {f"report {reports}", *(f"{place} asan" for place in BY_ASAN)}
 
 
+def test_what_collection_made_is_destroyed_at_shutdown(suite):
+    suite.write("""
+        class Faulty:
+            def __del__(self, overflow=bugs.overflow): overflow()
+        @pytest.mark.parametrize("argument", [Faulty()])
+        def test_clean(argument): pass
+    """)
+    result = suite.run("asan")
+    assert (result.status, result.not_passed, result.places()) == (
+        1,
+        {},
+        [("heap-buffer-overflow", line_of("overflow"))],
+    )
+
+
 def test_the_pools_blocks_that_reach_a_test_have_red_zones(suite):
     suite.write(OWNERSHIP, "ownership.py").write("""
         import ctypes, pickle

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import gc
 import hashlib
 import os
@@ -31,6 +30,7 @@ from pytest_sanitize.run.trials.exchange import Exchange
 from pytest_sanitize.run.work import template
 
 _ECHO_SECONDS = 2.0
+_RARE_COLLECTIONS = 100_000  # Reports are kept to the end, so there is little for the collector to find.
 
 
 class Controller:
@@ -95,8 +95,7 @@ class Controller:
         crew = Crew(session, self._plan, home, self._birth, self._witness, self._routes)
         if crew.isolated and self._plan.shim:
             Shim().pool(True)  # The template is made, so no test will see this process's objects.
-            gc.freeze()  # Until the shutdown, which is to destroy all that collection made.
-            atexit.register(gc.unfreeze)
+            gc.set_threshold(_RARE_COLLECTIONS)
         self._collect_strays("import")
         scheduler = Scheduler(session, self._plan, crew, self._witness, self._memory)
 

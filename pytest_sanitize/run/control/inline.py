@@ -52,7 +52,7 @@ class InlineWorker:
         self._executor.establish_baseline()
         self.collect()
 
-    def send(self, command: Job | Resume) -> None:
+    def send(self, command: Job | Resume | Stop) -> None:
         """A job runs when its result is asked for."""
 
     def collect(self) -> list[Finding]:

@@ -83,7 +83,13 @@ class Scheduler:
         if self._repeats.shares and any(markers.repeat_of(item, self._settings) for item in self._crew.items):
             self._publish_ready()
             self._repeats.assist(self._crew.items)
-        self._retire(Stop(finalize=True, last=self._crew.isolated))
+        order = Stop(finalize=True, last=self._crew.isolated)
+        if self.leaks and self._window:
+            self._screen()
+            if self._crew.current and self._crew.current.alive:
+                self._crew.current.send(order)  # It shuts down while its last batch is published.
+            self._publish_cleared(len(self._cleared))
+        self._retire(order)
         self._confirm_leaks()
         self._crew.retire(Stop(finalize=True, last=True))
         self._publish_ready()
