@@ -75,6 +75,11 @@ def twin(item: pytest.Item) -> pytest.Item:
     return copy.copy(item)
 
 
+def identity(item: pytest.Item) -> Any:
+    """What a report takes as `nodeid`. From pytest 9.2 that is an object, of which it would otherwise parse a copy."""
+    return getattr(item, "_id", item.nodeid)
+
+
 def rename(node: pytest.Collector | pytest.Item, nodeid: str) -> None:
     """No hook can give a node its id."""
     private: Any = node

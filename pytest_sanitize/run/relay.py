@@ -28,9 +28,15 @@ def pack_report(config: pytest.Config, report: pytest.TestReport) -> dict[str, A
     return {name: value if name == "longrepr" else _portable(value) for name, value in data.items()}
 
 
-def unpack_report(config: pytest.Config, data: dict[str, Any]) -> pytest.TestReport:
+def unpack_report(item: pytest.Item, data: dict[str, Any]) -> pytest.TestReport:
     if len(data) == len(_FIELDS):
+        # Reports are kept to the end, so they share what they can, as they would in one process.
+        data.update({name: sys.intern(str(data[name])) for name in ("outcome", "when")})
+        data["keywords"] = {sys.intern(str(name)): value for name, value in data["keywords"].items()}
+        if (data["nodeid"], data["location"]) == (item.nodeid, item.location):
+            data.update(nodeid=internals.identity(item), location=item.location)
         return pytest.TestReport(**data)
+    config = item.config
     report: pytest.TestReport = config.hook.pytest_report_from_serializable(config=config, data=data)
     internals.restore_subtest(report, data)
     return report

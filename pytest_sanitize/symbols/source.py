@@ -35,6 +35,7 @@ class Source:
         self.path = path
         self.text = text
         self.lines = text.removesuffix("\n").split("\n")
+        self._alike: dict[str, dict[str, list[int]]] = {}
 
     @classmethod
     def read(cls, path: Path) -> Source | None:
@@ -58,8 +59,16 @@ class Source:
     def identity(self, number: int) -> str:
         """What tells a line from every other in the file, and survives edits in other functions."""
         scope, text = self.scope(number), _essence(self.lines[number - 1])
-        before = zip(self._scopes[: number - 1], self.lines, strict=False)
-        return f"{scope}\n{text}\n{sum(its_scope == scope and _essence(line) == text for its_scope, line in before)}"
+        return f"{scope}\n{text}\n{self._alike_in(scope)[text].index(number)}"
+
+    def _alike_in(self, scope: str) -> dict[str, list[int]]:
+        """The numbers of a function's lines, by their text."""
+        if scope not in self._alike:
+            alike = self._alike[scope] = {}
+            for number, (its_scope, line) in enumerate(zip(self._scopes, self.lines, strict=True), 1):
+                if its_scope == scope:
+                    alike.setdefault(_essence(line), []).append(number)
+        return self._alike[scope]
 
     def statement_identity(self, number: int) -> str:
         """The same for all lines of a list of arguments or of a conditional expression.

@@ -78,7 +78,7 @@ class Publisher:
     def publish_late_errors(self, items: Sequence[pytest.Item]) -> None:
         for index, item in enumerate(items if self.late_errors else ()):
             if data := self.late_errors.pop(item.nodeid, None):
-                self._log(index, item, [relay.unpack_report(self._config, data)])
+                self._log(index, item, [relay.unpack_report(item, data)])
 
     def _log(self, index: int, item: pytest.Item, reports: Sequence[pytest.TestReport]) -> None:
         if self._xdist:

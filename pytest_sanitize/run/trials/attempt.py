@@ -62,12 +62,12 @@ class Attempt:
 
     @staticmethod
     def unpacked(item: pytest.Item, packed: dict[str, Any]) -> Attempt:
-        reports = [relay.unpack_report(item.config, data) for data in packed["reports"]]
+        reports = [relay.unpack_report(item, data) for data in packed["reports"]]
         return Attempt(**{**packed, "item": item, "reports": reports})
 
     def record(self, event: Reported) -> None:
         if event.hook == relay.REPORT:
-            self.reports.append(relay.unpack_report(self.item.config, event.data))
+            self.reports.append(relay.unpack_report(self.item, event.data))
         else:
             self.warnings.append(event.data)
 
