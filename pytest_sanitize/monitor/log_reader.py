@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING
 from pytest_sanitize.model import Finding, Frame
 from pytest_sanitize.monitor import shim_records
 from pytest_sanitize.parse.startup import failed_to_start, startup_hint
-from pytest_sanitize.parse.unknown import unknown_report
 from pytest_sanitize.system import debug_log
 from pytest_sanitize.system.processes import is_running
 from pytest_sanitize.tools import valgrind
@@ -206,6 +205,8 @@ class LogReader:
         _log.debug("read %d characters of %s", len(text), name)
         crash = shim_records.crash(text, "" if descendant else stderr)
         if crash is None:
+            from pytest_sanitize.parse.unknown import unknown_report
+
             cut = unknown_report("process", f"a process got a fatal signal, but its record is cut short\n{text}")
             return [_in_descendant(cut, "", pid)] if descendant else []  # Otherwise its exit status tells.
         if not descendant:

@@ -165,8 +165,18 @@ def is_xdist_worker() -> bool:
     return os.environ.get(LOGS, "").endswith(f"logs-{os.getpid()}")
 
 
+def begin_imports(run_directory: str) -> None:
+    """Has one of our own interpreters import pytest quickly: it collects no garbage, and reuses dead blocks."""
+    gc.disable()
+    begin(run_directory)
+    if free_list_module:
+        free_list_module.start_block_reuse()
+
+
 def finish_imports() -> None:
-    """Switches the garbage collector back on. Our own interpreters import pytest with it off, to start sooner."""
+    """Undoes `begin_imports`. It must come before a plugin, a conftest or any other code of the user's."""
+    if free_list_module:
+        free_list_module.end_block_reuse()
     gc.freeze()  # None of this is the project's, so no collection need visit it, in a fork or at shutdown.
     gc.enable()
 

@@ -27,8 +27,7 @@ def _unwatched(directory: str) -> Iterator[None]:
 
 def main() -> None:
     directory, role, *paths = sys.argv[1:]
-    startup.begin(directory)
-    with _unwatched(directory):  # These are imported while the collector is still off.
+    with _unwatched(directory):  # These imports are quick until `finish_imports`.
         from pytest_sanitize.run.shared import roles
         from pytest_sanitize.run.shared.plan import Plan
         from pytest_sanitize.run.shared.records import Returned, RunRecords
@@ -40,8 +39,10 @@ def main() -> None:
 
         import pytest
 
+        from pytest_sanitize.run.checks import registry
         from pytest_sanitize.run.shared import plugin_state
 
+        list(registry.requested(plan))
         if role == roles.CONTROLLER:
             from pytest_sanitize.run.controller import plugin  # noqa: F401
             from pytest_sanitize.run.controller.results import collector  # noqa: F401

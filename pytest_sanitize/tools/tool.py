@@ -1,7 +1,7 @@
 """Defines the description of a tool: how to build for it, how to start it, and how its reports behave."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, field
 from pathlib import Path
 
 from pytest_sanitize.frozen import frozen
@@ -66,10 +66,11 @@ class Launch:
     env: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Sanitizer:
     """How to compile for a tool that is linked into the program, and how to recognise it in a binary."""
 
+    _: KW_ONLY
     switch: str  # Its name in `-fsanitize=`.
     symbol: bytes  # A pattern for a symbol that instrumented code needs and that the runtime defines.
     clang_library: str  # The file name of clang's runtime, without `libclang_rt.`. gcc's is `lib<tool>.so`.
@@ -92,10 +93,11 @@ class Sanitizer:
     includes: frozenset[ToolName] = frozenset()  # Tools that its runtime also runs, unasked.
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class LanguageChecks:
     """How to switch on checks that are part of a language and need no runtime, and how to recognise them."""
 
+    _: KW_ONLY
     compile_flags: Callable[[str, int], tuple[str, ...]]  # For "gcc", "clang" or "gfortran", of this major version.
     link_flags: tuple[str, ...]
     by_hand: str  # The flags to name to a user who builds without us.
@@ -104,20 +106,22 @@ class LanguageChecks:
     traces: bytes  # A pattern for what they leave among the symbols or the strings of a binary.
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class RustSupport:
     """How to compile Rust for a tool, and how to recognise such code, whose flags rustc does not record."""
 
+    _: KW_ONLY
     symbol: str  # A part of the name of a local symbol that only such code has.
     flags: tuple[str, ...] = ()  # For rustc.
     link_flags: tuple[str, ...] = ()  # For the C compiler that links.
     lto_flags: tuple[str, ...] = ()  # For a link that gets the whole program as bitcode, the standard library included.
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Tool:
     """The facts about a tool that the rest of the package reads. The defaults describe a process under no tool."""
 
+    _: KW_ONLY
     name: ToolName
     label: str  # For people: "ASan".
     combines_with: frozenset[ToolName] = frozenset()  # It can share a process with these. Either side may say so.

@@ -8,7 +8,7 @@ own. The controller sees to the rest: batches, workers that die, time limits, ve
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import pytest
 
@@ -81,9 +81,6 @@ class Check(Protocol):
 
     def __init__(self, plan: Plan, classifier: Classifier) -> None: ...
 
-    @classmethod
-    def is_requested(cls, plan: Plan) -> bool: ...
-
     @staticmethod
     def before_tests(plan: Plan) -> None:
         """Runs once in a process under the tools, after collection and before it runs or forks for a test."""
@@ -96,6 +93,14 @@ class Check(Protocol):
 
     def follow_up(self, suspects: Sequence[int], lab: Lab) -> Mapping[int, CheckResult]:
         """A final result for each suspect. It is called again with one test for each run toward a verdict."""
+
+
+@runtime_checkable
+class InjectingCheck(Protocol):
+    """A check that makes the project's code fail on purpose. It comes after the others, and may use them."""
+
+    def try_imports(self) -> None:
+        """Does to the project's imports what `follow_up` does to tests."""
 
 
 def in_sequence(tests: Sequence[int]) -> list[Job]:

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from pytest_sanitize.analysis.symbols.runtimes import is_interpreter_module
-from pytest_sanitize.instrument.elf.binaries import remembered_info
 from pytest_sanitize.monitor import extensions
 from pytest_sanitize.run.shared.plan import Plan
 from pytest_sanitize.tools.registry import ToolSet
@@ -22,13 +20,8 @@ _GIL = (
 def notes(plan: Plan) -> Iterator[str]:
     tools = ToolSet(plan.instrumented.interpreter_tools)
     own = {binary.module for binary in plan.instrumented.binaries}
-    plain = {
-        name: Path(file)
-        for name, file in sorted(extensions.read(str(plan.directory))[0].items())
-        if name not in own and not is_interpreter_module(file)
-        if (info := remembered_info(Path(file))) and not set(tools.exclusive) <= set(info.tools)
-    }
-    if plain:
+    loaded = sorted(extensions.read(str(plan.directory))[0].items())
+    if plain := {name: Path(file) for name, file in loaded if name not in own and _lacks(tools, file)}:
         remedy = " ".join(dict.fromkeys(f"--sanitize-source={_distribution(*each)}" for each in plain.items()))
         yield _PLAIN.format(tools=tools, modules=", ".join(plain), remedy=remedy)
     if not tools.finds_races:
@@ -38,6 +31,14 @@ def notes(plan: Plan) -> Iterator[str]:
 def problems(plan: Plan) -> list[str]:
     """An instrumented free-threaded interpreter is there to find the races that the GIL hides."""
     return _gil_texts(plan) if ToolSet(plan.instrumented.interpreter_tools).finds_races else []
+
+
+def _lacks(tools: ToolSet, file: str) -> bool:
+    from pytest_sanitize.analysis.symbols.runtimes import is_interpreter_module
+    from pytest_sanitize.instrument.elf.binaries import remembered_info
+
+    info = None if is_interpreter_module(file) else remembered_info(Path(file))
+    return info is not None and not set(tools.exclusive) <= set(info.tools)
 
 
 def _gil_texts(plan: Plan) -> list[str]:

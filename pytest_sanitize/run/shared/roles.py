@@ -7,9 +7,9 @@ from pytest_sanitize.monitor import startup
 from pytest_sanitize.run.shared.plan import Plan
 
 # With -c, the current directory must not shadow what we import before `sys.path` is the launcher's.
-# Imports leave little garbage, so the collector rests until `finish_imports`.
 ENTRY = (
-    "import gc, sys; gc.disable(); sys.path.remove('') if '' in sys.path else 0; "
+    "import sys; sys.path.remove('') if '' in sys.path else 0; "
+    "from pytest_sanitize.monitor import startup; startup.begin_imports(sys.argv[1]); "
     "from pytest_sanitize.run.main import main; main()"
 )
 CONTROLLER, UNDER_TOOL, PLAIN = "controller", "worker", "plain-worker"

@@ -74,7 +74,7 @@ class Executor:
         self._injecting = False
         self._earlier_threads = EarlierThreads(self._shim)
         self._counts_threads = plan.settings.toolset.finds_races
-        self._checks = registry.requested(plan) if under_tool else []
+        self._checks = list(registry.requested(plan)) if under_tool else []
         self._probes = {check.name: check.probe(plan, logs) for check in self._checks}
         for probe in self._probes.values():
             if hasattr(probe, "plugin"):

@@ -183,6 +183,8 @@ static PyObject *clear_stale_pointers(PyObject *module, PyObject *unused) {
 }
 
 PyObject *bypass_numpy_cache(PyObject *module, PyObject *capsule);
+PyObject *start_block_reuse(PyObject *module, PyObject *unused);
+PyObject *end_block_reuse(PyObject *module, PyObject *unused);
 
 /* Up to 3.11 each empty entry of the types' attribute cache refers to None. After the cache is cleared, a test that
  * reads None's count would see it fall with each lookup. So those entries are made to refer to this module. */
@@ -207,6 +209,8 @@ PyMODINIT_FUNC PyInit_free_lists(void) {
         {"bypass_numpy_cache", bypass_numpy_cache, METH_O},
         {"clear_stale_pointers", clear_stale_pointers, METH_NOARGS},
         {"fill_type_cache", fill_type_cache, METH_NOARGS},
+        {"start_block_reuse", start_block_reuse, METH_NOARGS},
+        {"end_block_reuse", end_block_reuse, METH_NOARGS},
         {NULL}};
     static PyModuleDef_Slot slots[] = {{Py_mod_exec, execute}, {0}};
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "free_lists", .m_methods = methods, .m_slots = slots};

@@ -62,10 +62,6 @@ class InjectionCheck:
         self._users: dict[str | None, str] = {}  # By the name of a binary, a test that calls it.
         self._modules = {binary.path.name for binary in plan.instrumented.binaries if binary.module}
 
-    @classmethod
-    def is_requested(cls, plan: Plan) -> bool:
-        return plan.settings.inject
-
     @staticmethod
     def before_tests(plan: Plan) -> None:
         """Does nothing: imports are tried at the end, in interpreters of their own."""

@@ -9,8 +9,6 @@ from pytest_sanitize.model import Finding
 from pytest_sanitize.report.labels import place
 from pytest_sanitize.run.checks.results import CouldNotCheck
 from pytest_sanitize.run.shared.classifier import Classifier
-from pytest_sanitize.run.shared.plan import Plan
-from pytest_sanitize.tools.tool import LeakCheck
 
 FROM_ONE_RUN = "The test does not pass twice in one process, so this is from one run, and may be one-time set-up."
 DIED = CouldNotCheck("it may have lost memory, and its process ended or hung when it was run again to make sure")
@@ -37,12 +35,7 @@ def lost_in_first_run(findings: Iterable[Finding], classifier: Classifier) -> Co
 
 
 class LeakCheckBase:
-    """The name of both leak checks, and the rule for when each is made."""
+    """The name of both leak checks, and the kind of finding that they make."""
 
     name: ClassVar[str] = "leak check"
     kinds: ClassVar[tuple[str, ...]] = (LEAK,)
-    method: ClassVar[LeakCheck]
-
-    @classmethod
-    def is_requested(cls, plan: Plan) -> bool:
-        return plan.settings.checks_leaks and plan.settings.toolset.leak_check is cls.method and plan.shim is not None

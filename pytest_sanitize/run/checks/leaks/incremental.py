@@ -14,13 +14,10 @@ from pytest_sanitize.run.checks.results import CheckResult, Clean, CouldNotCheck
 from pytest_sanitize.run.shared.classifier import Classifier
 from pytest_sanitize.run.shared.plan import Plan
 from pytest_sanitize.run.shared.protocol import SAME_TEST, Job
-from pytest_sanitize.tools.tool import LeakCheck
 
 
 class IncrementalLeakCheck(LeakCheckBase):
     """Suspects a whole batch that lost blocks, and halves it for as long as a second run of it loses more."""
-
-    method = LeakCheck.INCREMENTAL
 
     def __init__(self, plan: Plan, classifier: Classifier) -> None:
         self._classifier = classifier

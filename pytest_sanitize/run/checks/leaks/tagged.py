@@ -20,7 +20,6 @@ from pytest_sanitize.run.checks.results import CheckResult, Clean, CouldNotCheck
 from pytest_sanitize.run.shared.classifier import Classifier
 from pytest_sanitize.run.shared.plan import Plan
 from pytest_sanitize.run.shared.protocol import SAME_TEST, Job
-from pytest_sanitize.tools.tool import LeakCheck
 
 _EVERY_SIZE = (0,)  # As the sizes to trace; see the shim's heap_blocks.c.
 _FIRST_RUN = 1 << 29  # Added to the tag of a warm-up run.
@@ -28,8 +27,6 @@ _FIRST_RUN = 1 << 29  # Added to the tag of a warm-up run.
 
 class TaggedLeakCheck(LeakCheckBase):
     """Suspects the tests whose tags are on lost blocks, and blames those that lose blocks again after a warm-up."""
-
-    method = LeakCheck.LOST_BLOCKS
 
     def __init__(self, plan: Plan, classifier: Classifier) -> None:
         self._classifier = classifier

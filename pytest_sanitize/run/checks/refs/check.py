@@ -37,10 +37,6 @@ class ReferenceCheck:
         self._after_free: set[int] = set()  # It failed in a worker that had freed an object too early.
         self._frees: dict[int, int] = {}  # By test, the address of the type of an object that it frees too early.
 
-    @classmethod
-    def is_requested(cls, plan: Plan) -> bool:
-        return bool(plan.settings.toolset.counts_references)
-
     @staticmethod
     def before_tests(plan: Plan) -> None:
         """Nothing: each worker takes its own first census."""

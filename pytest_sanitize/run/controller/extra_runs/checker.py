@@ -9,9 +9,7 @@ import pytest
 
 from pytest_sanitize.model import Finding
 from pytest_sanitize.run.checks import registry
-from pytest_sanitize.run.checks.check import PROBE_LOG, Check, ExtraRun, Measurement, in_sequence
-from pytest_sanitize.run.checks.injection.check import InjectionCheck
-from pytest_sanitize.run.checks.overlap import duplicates
+from pytest_sanitize.run.checks.check import PROBE_LOG, Check, ExtraRun, InjectingCheck, Measurement, in_sequence
 from pytest_sanitize.run.checks.results import CheckResult, Clean, CouldNotCheck, Found, Suspect
 from pytest_sanitize.run.controller.attempt import Attempt
 from pytest_sanitize.run.controller.extra_runs.reruns import Reruns
@@ -39,6 +37,7 @@ class Checker:
         self._settings, self.workers, self._recorder, self._reruns = plan.settings, workers, recorder, reruns
         self._checks = [check(plan, recorder.classifier) for check in registry.requested(plan)]
         self._names = [check.name for check in self._checks]
+        self._injecting = next((check.name for check in self._checks if isinstance(check, InjectingCheck)), None)
         self._unmeasured: set[int] = set()
         self._suspects: dict[str, set[int]] = {name: set() for name in self._names}
         self._duplicates: dict[int, set[str]] = {}  # Fingerprints, by test.
@@ -56,8 +55,8 @@ class Checker:
         """Takes note of a run. Returns whether its worker must be measured before the test is published."""
         if not self.applies_to(test.item):
             test.checked.update(self._names)
-            if InjectionCheck.name in self._suspects and not (attempt.failed or attempt.skipped):
-                self._suspects[InjectionCheck.name].add(test.index)  # Its follow-up starts executables itself.
+            if self._injecting and not (attempt.failed or attempt.skipped):
+                self._suspects[self._injecting].add(test.index)  # Its follow-up starts executables itself.
                 return True
         elif attempt.finished is None:
             test.unchecked |= dict.fromkeys(self._names, "it ended its process")
@@ -87,14 +86,14 @@ class Checker:
     def follow_up(self, tests: Sequence[TestRuns]) -> None:
         """Gives each of these tests its final result from every check."""
         self._measure_again([test for test in tests if test.index in self._unmeasured])
-        self._follow_up([check for check in self._checks if not isinstance(check, InjectionCheck)], tests)
-        self._follow_up([check for check in self._checks if isinstance(check, InjectionCheck)], tests)
+        self._follow_up([check for check in self._checks if not isinstance(check, InjectingCheck)], tests)
+        self._follow_up([check for check in self._checks if isinstance(check, InjectingCheck)], tests)
         self.workers.retire(Stop(finalize=False))
 
     def finish(self) -> None:
         """Makes the checks that belong to no test."""
         for check in self._checks:
-            if isinstance(check, InjectionCheck):
+            if isinstance(check, InjectingCheck):
                 check.try_imports()
 
     def check_failure(self, test: TestRuns, failing: tuple[int, ...]) -> list[Finding]:
@@ -102,7 +101,7 @@ class Checker:
 
         The findings are symbolized. They include a crash of the checks on the objects that the failure left behind.
         """
-        others = [check for check in self._checks if not isinstance(check, InjectionCheck)]
+        others = [check for check in self._checks if not isinstance(check, InjectingCheck)]
         with self._recorder.diverting() as crashes:
             measured = self.measure() if others else None
             results = (
@@ -113,7 +112,7 @@ class Checker:
                 test.unchecked.setdefault(f"{name} of an error path", result.reason)
         found = (finding for each in results.values() if isinstance(each, Found) for finding in each.findings)
         located = [self._located(finding, test) for finding in found]
-        known = duplicates(located, self._settings.ignore) | test.findings.keys()
+        known = self._said_better(located) | test.findings.keys()
         return [finding for finding in (*crashes, *located) if finding.fingerprint not in known]
 
     def _on_error_path(
@@ -148,7 +147,7 @@ class Checker:
         outcomes = []
         for check in checks:
             if suspects := [test for test in tests if test.index in self._suspects[check.name]]:
-                if injects := isinstance(check, InjectionCheck):
+                if injects := isinstance(check, InjectingCheck):
                     self.workers.retire(Stop(finalize=False))
                 results = check.follow_up([test.index for test in suspects], _Lab(self, check, suspects))
                 outcomes.append((check, suspects, results))
@@ -157,18 +156,23 @@ class Checker:
         for test in tests if len(outcomes) > 1 else ():
             found = [each for _, _, results in outcomes if isinstance(each := results.get(test.index), Found)]
             located = [self._located(finding, test) for each in found for finding in each.findings]
-            self._duplicates[test.index] = duplicates(located, self._settings.ignore)
+            self._duplicates[test.index] = self._said_better(located)
         for check, suspects, results in outcomes:
             kept = {test.index: self._distinct(results[test.index], test) for test in suspects if test.index in results}
             self._suspects[check.name].difference_update(test.index for test in suspects)
             self._record_results(check, suspects, kept)
-            for test in () if isinstance(check, InjectionCheck) else suspects:
+            for test in () if isinstance(check, InjectingCheck) else suspects:
                 if isinstance(kept.get(test.index), Found):
                     self._seek_verdict(check, test)
                 elif kept.get(test.index) == Clean(was_harmed=True) and not test.findings:
                     for attempt in self.workers.run_extra(in_sequence([test.index]), WorkerKind.USUAL):
                         test.restart()
                         test.add(attempt)
+
+    def _said_better(self, located: Sequence[Finding]) -> set[str]:
+        from pytest_sanitize.run.checks.overlap import duplicates
+
+        return duplicates(located, self._settings.ignore)
 
     def _located(self, finding: Finding, test: TestRuns) -> Finding:
         return self._recorder.classifier.resolver.resolve(finding, test.item.nodeid)
@@ -202,7 +206,7 @@ class Checker:
                     context.connected().records.add(Problem(f"the {check.name} does not work: {result.reason}"))
             else:
                 test.checked.add(check.name)
-            if isinstance(result, Found) and isinstance(check, InjectionCheck):
+            if isinstance(result, Found) and isinstance(check, InjectingCheck):
                 attempt = Attempt(test.item, fresh=True)  # It is no run of the test, and counts toward no rate.
                 self._recorder.add(attempt, "call", result.findings)
                 test.findings |= {finding.fingerprint: finding for finding in attempt.findings}
