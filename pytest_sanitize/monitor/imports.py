@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     NoteLoaded = Callable[[str, str], None]  # Takes a module's file, and the outcome of its import so far.
 
 IMPORTED = "imported"  # The outcome of an import that succeeded.
-_before_import: dict[str, Callable[[], None]] = {}  # What to call when a module is about to be imported.
+before_import: dict[str, Callable[[], None]] = {}  # What to call when a module is about to be imported.
 
 
 def redirect(modules: dict[str, str], packages: Packages, note_loaded: NoteLoaded) -> None:
@@ -32,28 +32,6 @@ def load_extension(name: str, path: str) -> ModuleType:
     loader = ExtensionFileLoader(name, path)
     module = loader.create_module(ModuleSpec(name, loader, origin=path))
     loader.exec_module(module)
-    return module
-
-
-def bypass_free_lists(module_path: str) -> ModuleType:
-    """Loads the module of shim/extension/, after which CPython and NumPy really free what dies."""
-    module = load_extension("free_lists", module_path)
-
-    def bypass_future_iterators() -> None:
-        for kind in object.__subclasses__():
-            if kind.__name__ == "FutureIter" and kind.__module__ == "_asyncio":
-                module.bypass_future_iterators(kind)
-
-    def bypass_numpy_cache() -> None:
-        for package in ("numpy._core", "numpy.core"):
-            core = getattr(sys.modules.get(f"{package}._multiarray_umath"), "__dict__", {})
-            if "get_handler_version" in core and "_ARRAY_API" in core:
-                module.bypass_numpy_cache(core["_ARRAY_API"])
-
-    bypass_future_iterators()
-    bypass_numpy_cache()
-    _before_import["numpy.lib"] = bypass_numpy_cache  # By then NumPy has loaded its core.
-    _before_import["asyncio.tasks"] = bypass_future_iterators  # By then asyncio has loaded `_asyncio`.
     return module
 
 
@@ -100,8 +78,8 @@ class InstrumentedFinder:
         self._top_libraries = {name: site for name, site in shared if name not in modules}
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
-        if name in _before_import:
-            _before_import[name]()
+        if name in before_import:
+            before_import[name]()
         if name in self._modules and os.path.exists(self._modules[name]):  # A test may hide it, to try a fallback.
             return self._native(name, self._modules[name])
         *parents, _ = parts = name.split(".")

@@ -13,7 +13,7 @@ import os
 import sys
 from io import FileIO  # Not open(), which a test may have mocked.
 
-from pytest_sanitize.monitor import imports
+from pytest_sanitize.monitor import imports, pools
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -126,7 +126,7 @@ def begin(run_directory: str) -> None:
     _binary_names.update(config["binary_names"])
     atexit.register(note_mapped)
     if is_main and config["free_list_module"]:
-        free_list_module = imports.bypass_free_lists(config["free_list_module"])
+        free_list_module = pools.bypass(config["free_list_module"])
     if is_main and config["reference_module"]:
         reference_module = imports.load_extension("references", config["reference_module"])
         vars(reference_module)["older"] = gc.get_objects()  # It finds later objects by their blocks.

@@ -12,7 +12,7 @@ from pytest_sanitize.monitor import shim
 from pytest_sanitize.tools.registry import ToolSet
 
 FREED = """
-import gc
+import ctypes, gc
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", MAKERS)
@@ -31,6 +31,36 @@ def test_data_of_a_small_numpy_array():
     bugs.hold_address(array.__array_interface__["data"][0])
     del array
     bugs.touch()
+
+def test_shape_of_a_numpy_array():
+    import numpy
+    array = numpy.zeros((2, 3))
+    bugs.hold_address(ctypes.c_size_t.from_address(id(array) + object.__basicsize__ + 16).value)  # PyArray_DIMS
+    del array
+    numpy.ones((3, 2))
+    bugs.touch()
+
+class Pair(ctypes.Structure): _fields_ = [("x", ctypes.c_short), ("y", ctypes.c_short)]
+
+@pytest.mark.parametrize("kind", [ctypes.c_int, ctypes.c_char * 7, Pair], ids=["number", "string", "structure"])
+def test_small(kind):
+    value = kind()
+    bugs.store_long(ctypes.addressof(value))
+
+def test_clean_ctypes():
+    bugs.store_long(ctypes.addressof(number := ctypes.c_long()))
+    assert number.value == 1 and ctypes.pointer(Pair(1, 2))[0].y == 2
+    for sizes in ([8], [32], [8, 32, 16]):
+        text = ctypes.create_string_buffer(b"abc")
+        for size in sizes: ctypes.resize(text, size)
+        assert ctypes.string_at(text, size) == b"abc".ljust(size, b"\\0")
+    with pytest.raises(TypeError): ctypes.resize(b"", 8)
+
+def test_clean_numpy():
+    import numpy
+    class Subclass(numpy.ndarray): pass
+    for array in (numpy.array(1), numpy.array([[[]], None], object), numpy.ones((1,) * 20).view(Subclass)):
+        assert array.reshape(-1).copy().size == array.size
 
 def test_child():
     subprocess.run([sys.executable, "-I", "-c", "from pkg import _fast; _fast.release_and_touch(lambda: [1])"])
@@ -59,6 +89,9 @@ import ctypes, pickle
 owns = ctypes.PyDLL(None)["__sanitizer_get_ownership"]
 
 def test_imported_with_pytest(): assert owns(ctypes.c_size_t(id(pickle.TRUE))) & 1
+def test_quarantined():
+    addresses = {id(bytes(100 + len(sys.argv))) for _ in range(50)}
+    assert len(addresses) == 50  # Blocks are reused only while pytest is imported.
 def test_freed(): bugs.release_and_touch(lambda: {"key": 1})
 """
 
@@ -68,9 +101,17 @@ def freed(new_shim_suite):
     return new_shim_suite().write(RECYCLED + FREED).run("asan")
 
 
-@pytest.mark.parametrize("name", [*(f"[{kind}]" for kind in KINDS), "specialized_code", "array", "test_child"])
+@pytest.mark.parametrize(
+    "name",
+    [*(f"[{kind}]" for kind in KINDS), "specialized_code", "small_numpy_array", "shape_of_a_numpy_array", "test_child"],
+)
 def test_a_use_after_free_is_seen_whatever_the_type(freed, name):
     assert freed.places(name) == [("heap-use-after-free", line_of("touch"))], freed
+
+
+@pytest.mark.parametrize("name", ["[number]", "[string]", "[structure]"])
+def test_an_overflow_of_a_small_ctypes_value_is_seen(freed, name):
+    assert freed.places(name) == [("heap-buffer-overflow", line_of("store_long"))], freed
 
 
 def test_the_line_that_released_the_object_is_shown(freed):
@@ -79,7 +120,7 @@ def test_the_line_that_released_the_object_is_shown(freed):
 
 
 def test_correct_code_still_passes(freed):
-    assert [outcome for name, outcome in freed.outcomes.items() if "clean" in name] == ["passed"] * 3, freed
+    assert [outcome for name, outcome in freed.outcomes.items() if "clean" in name] == ["passed"] * 5, freed
 
 
 @pytest.mark.parametrize("options", [["--sanitize-isolation=spawn"], ["--sanitize-isolation=none"], ["-pxdist", "-n1"]])

@@ -23,6 +23,11 @@ FUNCTION(touch) {
     Py_RETURN_NONE;
 }
 
+FUNCTION(store_long) {
+    *(long *)PyLong_AsVoidPtr(arg) = 1; /* store_long */
+    Py_RETURN_NONE;
+}
+
 FUNCTION(touch_elsewhere) {
     sink = (long)held->ob_type; /* touch_elsewhere */
     Py_RETURN_NONE;
@@ -91,6 +96,6 @@ FUNCTION(block_python_stack) {
 static PyMethodDef methods[] = {
     UNARY(hold), PLAIN(touch), PLAIN(touch_elsewhere), UNARY(release_and_touch), UNARY(leak_result), UNARY(leak_block),
     UNARY(leak_from_many_stacks), PLAIN(give_up), PLAIN(overflow), PLAIN(fail), UNARY(damage_code),
-    PLAIN(block_python_stack), UNARY(hold_address), {NULL}};
+    PLAIN(block_python_stack), UNARY(hold_address), UNARY(store_long), {NULL}};
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_fast", NULL, 0, methods};
 PyMODINIT_FUNC PyInit__fast(void) { return PyModuleDef_Init(&module); }

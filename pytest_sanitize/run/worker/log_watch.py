@@ -19,6 +19,8 @@ class LogWatch:
         changed = stat(self._logs).st_mtime_ns
         if changed != self._changed:
             self._changed, self._noticed, self._settled = changed, times().elapsed, False
+        if self._settled and not self._sizes:
+            return False
         before, self._sizes = self._sizes, {}
         if self._settled:
             names = list(before)

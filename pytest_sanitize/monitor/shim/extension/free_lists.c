@@ -183,6 +183,8 @@ static PyObject *clear_stale_pointers(PyObject *module, PyObject *unused) {
 }
 
 PyObject *bypass_numpy_cache(PyObject *module, PyObject *capsule);
+PyObject *separate_ctypes_buffers(PyObject *module, PyObject *class);
+PyObject *restore_ctypes_buffer(PyObject *module, PyObject *object);
 PyObject *start_block_reuse(PyObject *module, PyObject *unused);
 PyObject *end_block_reuse(PyObject *module, PyObject *unused);
 
@@ -207,6 +209,8 @@ PyMODINIT_FUNC PyInit_free_lists(void) {
     static PyMethodDef methods[] = {
         {"bypass_future_iterators", bypass_future_iterators, METH_O},
         {"bypass_numpy_cache", bypass_numpy_cache, METH_O},
+        {"separate_ctypes_buffers", separate_ctypes_buffers, METH_O},
+        {"restore_ctypes_buffer", restore_ctypes_buffer, METH_O},
         {"clear_stale_pointers", clear_stale_pointers, METH_NOARGS},
         {"fill_type_cache", fill_type_cache, METH_NOARGS},
         {"start_block_reuse", start_block_reuse, METH_NOARGS},

@@ -108,6 +108,8 @@ EXPORT void sanitize_watch_allocations(const char *path, const char *binaries, c
 
 EXPORT void sanitize_end_watch(void) { watching = 0; }
 
+EXPORT int sanitize_is_watching(void) { return watching; }
+
 /* A native test is watched from its start. */
 __attribute__((constructor)) static void start(void) {
     const char *path = getenv("PYTEST_SANITIZE_INJECT_RECORD"), *binaries = getenv("PYTEST_SANITIZE_INJECT_BINARIES");

@@ -41,7 +41,7 @@ class Checker:
         self._unmeasured: set[int] = set()
         self._suspects: dict[str, set[int]] = {name: set() for name in self._names}
         self._duplicates: dict[int, set[str]] = {}  # Fingerprints, by test.
-        self._next_measurement = time.monotonic() + _BATCH_SECONDS
+        self._next_measurement = 0.0  # Set by the first run, since a worker may take long to start.
 
     @property
     def due(self) -> bool:
@@ -62,6 +62,7 @@ class Checker:
             test.unchecked |= dict.fromkeys(self._names, "it ended its process")
         elif any(report.when == "call" for report in attempt.reports) or not attempt.skipped:
             self._unmeasured.add(test.index)
+            self._next_measurement = self._next_measurement or time.monotonic() + _BATCH_SECONDS
             return True
         return False
 
