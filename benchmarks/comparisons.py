@@ -12,13 +12,14 @@ from native import native
 from rebuild import python_edit, rebuild
 from refs import refs
 from selection import changed, coverage
-from subjects import generated, in_cxx, pillow_suite, published
+from subjects import Subject, generated, in_cxx, pillow_suite, published
 
 from pytest_sanitize.analysis.history.store import History
 from pytest_sanitize.model import Outcome, Report, Run, TestResult
 
 ASAN = "--sanitize=asan"
 BY_HAND = "the recipe by hand"
+THOROUGH = "a recipe that sees as much"
 ONE_TEST = "tests/test_00000.py::test_sum[1]"
 
 
@@ -27,8 +28,9 @@ def clean(bench: Bench) -> Iterator[Row]:
     tests = bench.size(3000)
     subject, shows = generated(bench, tests), rf"\b{tests} passed"
     commands = subject.pytest(ASAN, shows=shows), subject.by_hand(shows=shows)
-    ours, theirs = bench.medians(*commands)
+    ours, theirs, thorough = bench.medians(*commands, subject.thorough_by_hand(shows))
     yield Row(f"{tests:,} clean tests", ours, BY_HAND, theirs, 0.8)
+    yield Row("The same", ours, THOROUGH, thorough)
     ours, theirs = bench.medians(*(each.on_one_core() for each in commands))
     yield Row("The same, held to one core", ours, BY_HAND, theirs, 1.1)
 
@@ -50,23 +52,29 @@ def multidict(bench: Bench) -> Iterator[Row]:
     arguments = ("--no-cov", *ignored, "tests" if bench.scale >= 1 else "tests/test_istr.py")
     subject = published(bench, "multidict", "7.3.0", requirements, *arguments)
     shows = r"\b\d{4} passed" if bench.scale >= 1 else r"\b\d+ passed"
-    ours, theirs = bench.once_each(subject.pytest(ASAN, shows=shows), subject.by_hand(shows=shows))
-    yield Row(f"multidict 7.3.0, `{arguments[-1]}`", ours, BY_HAND, theirs, 1.0)
+    yield from _beside_both_recipes(f"multidict 7.3.0, `{arguments[-1]}`", subject, shows)
 
 
 def pillow(bench: Bench) -> Iterator[Row]:
     """the suite of Pillow 13.0.0, which needs the headers of libjpeg and zlib"""
-    subject, shows = pillow_suite(bench), r"\b\d+ passed"
-    ours, theirs = bench.once_each(subject.pytest(ASAN, shows=shows), subject.by_hand(shows=shows))
-    yield Row("Pillow 13.0.0, without its tests of memory use", ours, BY_HAND, theirs, 1.0)
+    yield from _beside_both_recipes("Pillow 13.0.0, without its tests of memory use", pillow_suite(bench), r"\d passed")
+
+
+def _beside_both_recipes(work: str, subject: Subject, shows: str) -> Iterator[Row]:
+    commands = subject.pytest(ASAN, shows=shows), subject.by_hand(shows=shows), subject.thorough_by_hand(shows)
+    ours, theirs, thorough = subject.bench.once_each(*commands)
+    yield Row(work, ours, BY_HAND, theirs, 1.0)
+    yield Row("The same", ours, THOROUGH, thorough)
 
 
 def one(bench: Bench) -> Iterator[Row]:
     """one test, with nothing to rebuild"""
     subject, shows = generated(bench, 2), r"\b1 passed"
     commands = subject.pytest(ASAN, ONE_TEST, shows=shows), subject.by_hand(ONE_TEST, shows=shows)
-    ours, theirs = bench.medians(*commands, rounds=3 * bench.rounds)
+    start = subject.pytest("-p", "no:sanitize", "--version", "--version", shows="pytest version")
+    ours, theirs, starting = bench.medians(*commands, start, rounds=3 * bench.rounds)
     yield Row("One test, nothing to rebuild", ours, BY_HAND, theirs, 1.3)
+    yield Row("Floor: the start of the user's pytest, and then the recipe", starting + theirs, BY_HAND, theirs)
 
 
 def crashes(bench: Bench) -> Iterator[Row]:
@@ -74,11 +82,13 @@ def crashes(bench: Bench) -> Iterator[Row]:
     tests, crashing = bench.size(300), bench.size(20)
     subject = generated(bench, tests, crashing, ("pytest-xdist",))
     shows = rf"\b{crashing} failed, {tests - crashing} passed"
-    ours, theirs = bench.medians(
+    ours, floor, theirs = bench.medians(
         subject.pytest(ASAN, "--sanitize-reruns=0", shows=shows, status=1),
+        generated(bench, tests, 0, ("pytest-xdist",)).pytest(ASAN, shows=rf"\b{tests} passed"),
         subject.by_hand("-n1", f"--max-worker-restart={tests}", shows=shows, status=1),
     )
     yield Row(f"{tests} tests, {crashing} of which crash", ours, "xdist restarting its worker", theirs, 0.1)
+    yield Row(f"Floor: {tests} tests, none of which crashes", floor, "the same", theirs)
 
 
 def repeat(bench: Bench) -> Iterator[Row]:
@@ -102,19 +112,19 @@ def valgrind(bench: Bench) -> Iterator[Row]:
     rival = replace(subject, bin=bench.environment("pytest-valgrind"))
     log = bench.directory / "valgrind.log"
     # pytest-valgrind holds CPython's own reports against tests, so only their number is checked.
-    theirs = rival.pytest(
-        *("-p", "no:sanitize", "--valgrind", f"--valgrind-log={log}"),
-        shows=r"\[100%\]",
-        status=None,
-        PYTHONPATH=str(rival.install("-O0 -g", "debug")),
-        PYTHONMALLOC="malloc",
+    variables = {"PYTHONPATH": str(rival.install("-O0 -g", "debug")), "PYTHONMALLOC": "malloc"}
+    options = ("-p", "no:sanitize", "--valgrind", f"--valgrind-log={log}")
+    by_hand = (
+        rival.pytest(*options, shows=r"\[100%\]", status=None, **variables),
+        subject.pytest(*options[:2], shows=rf"\b{tests} passed", **variables),
     )
     prefix = ("valgrind", "--show-leak-kinds=definite", f"--log-file={log}")
-    times = bench.medians(
+    ours, theirs, floor = bench.medians(
         subject.pytest("--sanitize=valgrind", shows=rf"\b{tests} passed"),
-        replace(theirs, arguments=(*prefix, *theirs.arguments)),
+        *(replace(each, arguments=(*prefix, *each.arguments)) for each in by_hand),
     )
-    yield Row(f"{tests} tests under Valgrind", times[0], "pytest-valgrind", times[1], 0.35)
+    yield Row(f"{tests} tests under Valgrind", ours, "pytest-valgrind", theirs, 0.35)
+    yield Row("Floor: plain pytest under Valgrind, with no leak check", floor, "the same", theirs)
 
 
 def leaks(bench: Bench) -> Iterator[Row]:

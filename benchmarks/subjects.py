@@ -10,6 +10,9 @@ from pathlib import Path
 
 from harness import Bench, Command
 
+from pytest_sanitize.instrument.compilers.toolchain import find_toolchain
+from pytest_sanitize.monitor.shim import build_free_list_module
+
 COMPILER = "gcc"  # On both sides.
 SETUP = """\
 from setuptools import Extension, setup
@@ -69,6 +72,17 @@ class Subject:
     def by_hand(self, *arguments: str, shows: str, status: int = 0) -> Command:
         """The usual recipe: install with CFLAGS, and preload the runtime."""
         site = self.install("-O1 -g -fno-omit-frame-pointer -fsanitize=address", "asan")
+        return self._preloaded(site, "", arguments, shows, status)
+
+    def thorough_by_hand(self, shows: str) -> Command:
+        """A recipe that sees what the plugin sees: with its flags, use after return, and no free lists."""
+        toolchain = find_toolchain(())
+        site = self.install("-O0 -g -fno-omit-frame-pointer -UNDEBUG -fsanitize=address", "thorough")
+        module = str(build_free_list_module(toolchain))
+        (site / "sitecustomize.py").write_text(f"from pytest_sanitize.monitor import pools\npools.bypass({module!r})\n")
+        return self._preloaded(site, ":detect_stack_use_after_return=1", (), shows, 0)
+
+    def _preloaded(self, site: Path, options: str, arguments: tuple[str, ...], shows: str, status: int) -> Command:
         preload = [
             subprocess.check_output([COMPILER, f"-print-file-name={name}"], text=True).strip()
             for name in ("libasan.so", "libstdc++.so")
@@ -80,7 +94,7 @@ class Subject:
             PYTHONPATH=str(site),
             LD_PRELOAD=" ".join(preload),
             PYTHONMALLOC="malloc",
-            ASAN_OPTIONS="detect_leaks=0:allocator_may_return_null=1",
+            ASAN_OPTIONS=f"detect_leaks=0:allocator_may_return_null=1{options}",
         )
 
     def install(self, flags: str, name: str) -> Path:

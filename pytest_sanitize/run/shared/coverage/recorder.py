@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from os import getpid  # By name, so that a test's mocks do not reach it.
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -17,6 +18,7 @@ import pytest
 from pytest_sanitize.analysis.coverage.changes import is_test_file
 from pytest_sanitize.analysis.coverage.maps import CoverageMaps
 from pytest_sanitize.analysis.symbols.project import Project
+from pytest_sanitize.instrument import cache
 from pytest_sanitize.instrument.elf.reader import find_symbols
 from pytest_sanitize.run.shared import context, internals
 from pytest_sanitize.run.shared.coverage.regions import Regions
@@ -29,6 +31,12 @@ def node_step(nodeid: str) -> str:
     return f"node {nodeid}"
 
 
+def _imports_directly(module: Path) -> bool:
+    """Whether an extension module imports others without `__import__`, as Cython's do, and so may use any."""
+    key = ("imports directly", module, cache.signature(module))
+    return bool(cache.remembered(key, lambda: bool(find_symbols(module, rb"PyImport_ImportModuleLevel\w*"))))
+
+
 class ReachRecorder:
     """Gives the marks that appear during a step to that step. Only one process of a controller does so at a time."""
 
@@ -37,9 +45,12 @@ class ReachRecorder:
         plan = self._context.plan
         self._regions = Regions(CoverageMaps(Project.of(plan.rootdir, plan.instrumented)).units().values())
         self._test_files = config.getini("python_files")
+        self._native = {each.module: each.path for each in plan.instrumented.binaries if each.module}
+        self._direct_importers = {name for name, path in self._native.items() if _imports_directly(path)}
         self._pid = getpid()
         self._steps = [Step(SESSION, set(), set())] if collects else []
         self._imports: set[tuple[str, str]] = set()  # Those that were recorded.
+        self._statements: set[tuple[object, ...]] = set()  # The import statements that this test has run.
         self._rootdir = plan.rootdir.resolve()
         builtins.__import__ = internals.as_part_of_importlib(self._watching_statements(builtins.__import__))
         internals.wrap_module_loading(self._loading)
@@ -84,11 +95,16 @@ class ReachRecorder:
 
     def _note_import(self, namespace: Any, name: str, members: Any) -> None:
         """A function may keep what it imported for later calls, so the importing module uses it too."""
+        importing = namespace.get("__name__") if isinstance(namespace, dict) else ""
+        statement = (self._steps[-1].name, str(importing), name, len(sys.modules), *members)
+        if statement in self._statements:  # pytest has imports in functions that it calls thousands of times.
+            return
+        self._statements.add(statement)
         members = getattr(sys.modules.get(name), "__all__", ()) if "*" in members else members
         modules = {name, *filter(sys.modules.__contains__, (f"{name}.{each}" for each in members))}
         used = {f"module {each}" for each in modules}
         self._steps[-1].uses.update(used)
-        importer = f"module {namespace.get('__name__')}" if isinstance(namespace, dict) else ""
+        importer = f"module {importing}" if isinstance(namespace, dict) else ""
         if importer not in ("", self._steps[-1].name) and (new := {(importer, each) for each in used} - self._imports):
             self._imports |= new
             self._context.records.add(Step(importer, set(), used))
@@ -110,10 +126,8 @@ class ReachRecorder:
         with suppress(TypeError):
             path = vars(sys.modules.get(name)).get("__file__")
             step.files.update(self._if_test_file(path) if isinstance(path, str) else ())
-        modules = {each.module: each.path for each in self._context.plan.instrumented.binaries if each.module}
-        # Cython's modules import others without `__import__`, so they may use any.
-        if name in modules and find_symbols(modules[name], rb"PyImport_ImportModuleLevel\w*"):
-            step.uses.update(f"module {each}" for each in modules)
+        if name in self._direct_importers:
+            step.uses.update(f"module {each}" for each in self._native)
 
     def _if_test_file(self, path: str) -> set[str]:
         """The file's name, if it holds tests and git knows it. A change to any other Python file runs everything."""
@@ -145,7 +159,7 @@ class ReachRecorder:
         if self._context.alone:  # Extra runs may go on beside the ordinary ones, and must not take their marks.
             return (yield)
         step = Step(node_step(item.nodeid), set(), {SESSION, *(node_step(each.nodeid) for each in item.listchain())})
-        self._pid, self._steps = getpid(), [step]
+        self._pid, self._steps, self._statements = getpid(), [step], set()
         try:
             return (yield)
         finally:
