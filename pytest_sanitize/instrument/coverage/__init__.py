@@ -11,11 +11,12 @@ from pytest_sanitize.instrument.products import Toolchain
 CALLBACK = "__sanitizer_cov_trace_pc"  # The compilers call this at the start of each basic block.
 FOLDER_VARIABLE = "PYTEST_SANITIZE_COVERAGE"
 FOLDER = ".coverage"  # Within the log directory of each controller.
-# These repeat runtime.c, which says what its two files hold.
+# These repeat sanitizer_coverage.c, which says what its two files hold.
 BLOCKS_SUFFIX, BYTES_PER_BLOCK = ".blocks", 4
 REGIONS_SUFFIX, BYTES_PER_REGION = ".regions", 16
 
-_SOURCE = Path(__file__).with_name("runtime.c")
+# With this name, elf/units.py takes the file for a part of the toolchain, and not for code that escaped the tools.
+_SOURCE = Path(__file__).with_name("sanitizer_coverage.c")
 # Macro information makes the debug information list every header, also one that only defines macros.
 _FLAGS = {
     "gcc": ("-fsanitize-coverage=trace-pc", "-g3"),
@@ -32,7 +33,7 @@ def flags(toolchain: Toolchain) -> tuple[str, ...]:
 
     def build(entry: Path) -> None:
         compile_it = [*toolchain.cc, "-c", "-O2", "-fPIC", "-fno-builtin", "-fvisibility=hidden", os.fspath(_SOURCE)]
-        for command in (compile_it, ["ar", "rcs", "runtime.a", "runtime.o"]):
+        for command in (compile_it, ["ar", "rcs", "runtime.a", f"{_SOURCE.stem}.o"]):
             done = subprocess.run(command, cwd=entry, capture_output=True, text=True, errors="replace")
             if done.returncode:
                 raise SanitizeError(

@@ -7,6 +7,10 @@ import pytest
 from support.projects import compiler
 from support.suites import Suite
 
+from pytest_sanitize.instrument import coverage
+from pytest_sanitize.instrument.compilers.toolchain import find_toolchain
+from pytest_sanitize.instrument.elf.units import read_units
+
 MODULE = """\
 #include <Python.h>
 {declarations}
@@ -130,6 +134,16 @@ def test_the_summary_names_what_never_ran(result):
     assert re.search(r"native coverage: \d+ of \d+ lines \(\d+%\) ran", result.output), result
     assert "files that never ran: src/table.c (1 line)" in result.output
     assert re.search(r"functions that never ran: .*unused at src/gif.c:15", result.output)
+
+
+def test_the_coverage_runtime_is_not_taken_for_code_that_escaped_the_tools(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / "main.c").write_text("int plain(void);\nint main(void) { return plain(); }\n")
+    (tmp_path / "plain.c").write_text("int plain(void) { return 0; }\n")
+    toolchain = find_toolchain(())
+    for words in (["-c", "plain.c"], ["-g", "main.c", "plain.o", *coverage.flags(toolchain)]):
+        subprocess.run([*toolchain.cc, *words], cwd=tmp_path, check=True)
+    assert {unit.name for unit in read_units(tmp_path / "a.out", False) if "." in unit.name} == {"main.c", "plain.c"}
 
 
 def test_the_lcov_report_has_the_lines(recorded):
