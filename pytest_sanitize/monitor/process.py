@@ -22,7 +22,7 @@ from pytest_sanitize.monitor.log_reader import LogReader
 from pytest_sanitize.monitor.shim_records import HANG_SIGNAL
 from pytest_sanitize.settings import Settings
 from pytest_sanitize.system import debug_log
-from pytest_sanitize.system.processes import adopted, end, end_families, family_of, is_running, wait_for_exit
+from pytest_sanitize.system.processes import adopted, end, end_child, end_families, family_of, is_running, wait_for_exit
 from pytest_sanitize.system.textfile import MEGABYTE
 from pytest_sanitize.tools.environment import for_executable
 from pytest_sanitize.tools.registry import describe
@@ -163,7 +163,7 @@ class ProcessMonitor:
             return []
         finally:
             if process.poll() is None:
-                end(family_of(process.pid), keep=process.pid)
+                end_child(process.pid)
             process.wait()
 
     def findings(self, status: int | None, output: str, pid: int) -> list[Finding]:

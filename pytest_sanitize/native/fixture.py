@@ -18,7 +18,7 @@ from pytest_sanitize.instrument.backends.native_trees import SYSTEMS
 from pytest_sanitize.model import Finding
 from pytest_sanitize.monitor.process import ERRORS, OUTPUT, ProcessMonitor
 from pytest_sanitize.native.processes import ProcessRunner
-from pytest_sanitize.system.processes import end, family_of, is_asleep, is_running
+from pytest_sanitize.system.processes import end_child, family_of, is_asleep, is_running
 
 if TYPE_CHECKING:
     import pexpect
@@ -127,7 +127,7 @@ class Native:
                     child.expect([pexpect.EOF, pexpect.TIMEOUT], timeout=0)
                     _wait_until_idle(child)
                     if child.pid and is_running(child.pid):
-                        end(family_of(child.pid), keep=child.pid)
+                        end_child(child.pid)
                     child.close()
                 self._collect(child, monitor, path)
                 self._processes.note_missed_leak_checks(monitor.scratch)

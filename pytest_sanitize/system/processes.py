@@ -70,6 +70,11 @@ def family_of(pid: int) -> list[psutil.Process]:
         return []
 
 
+def end_child(pid: int) -> None:
+    """Kills a child and all its descendants. Its exit status is left for whoever started it, such as a `Popen`."""
+    end(family_of(pid), keep=pid)
+
+
 def end_families(pids: Iterable[int]) -> None:
     """Kills the processes and all their descendants."""
     end([member for pid in pids for member in family_of(pid)])

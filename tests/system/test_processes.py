@@ -3,14 +3,14 @@ import signal
 import subprocess
 from unittest import mock
 
-from pytest_sanitize.system.processes import end, family_of, is_running, wait_for_exit
+from pytest_sanitize.system.processes import end_child, is_running, wait_for_exit
 
 
 def test_a_tree_is_ended_and_the_status_of_its_root_is_kept():
     with subprocess.Popen(["sh", "-c", "sleep 300 & echo $!; wait"], stdout=subprocess.PIPE) as root:
         tree = {root.pid, int(root.stdout.readline())}
         assert wait_for_exit(tree, 0) == tree
-        end(family_of(root.pid), keep=root.pid)
+        end_child(root.pid)
         assert wait_for_exit(tree, 0) == set()
     assert root.returncode == -signal.SIGKILL
 

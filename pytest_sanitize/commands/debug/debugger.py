@@ -18,7 +18,7 @@ from pytest_sanitize.errors import SanitizeError
 from pytest_sanitize.frozen import frozen
 from pytest_sanitize.model import FAILED_ALLOCATION, Finding
 from pytest_sanitize.monitor import injection
-from pytest_sanitize.system.processes import end, family_of
+from pytest_sanitize.system.processes import end_child
 from pytest_sanitize.tools.environment import LOGS, without_leak_check
 from pytest_sanitize.tools.registry import ToolSet
 from pytest_sanitize.tools.reports import API_RULES
@@ -119,7 +119,7 @@ def _gdb_server(debuggee: Debuggee, scratch: Path, tools: ToolSet) -> Iterator[s
         try:
             yield shlex.join(word.format(scratch=scratch, pid=process.pid) for word in tool.gdb_relay)
         finally:
-            end(family_of(process.pid), keep=process.pid)
+            end_child(process.pid)
 
 
 def _run_batch(command: Sequence[str], directory: str, environment: dict[str, str], timeout: float | None) -> None:
@@ -154,5 +154,5 @@ def _run_batch(command: Sequence[str], directory: str, environment: dict[str, st
     finally:
         sys.stdout.flush()
         if gdb.pid:
-            end(family_of(gdb.pid), keep=gdb.pid)
+            end_child(gdb.pid)
         gdb.close()

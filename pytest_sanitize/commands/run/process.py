@@ -27,7 +27,7 @@ from pytest_sanitize.parse.startup import startup_hint
 from pytest_sanitize.run.worker import orphans
 from pytest_sanitize.settings import Settings
 from pytest_sanitize.system import reaper
-from pytest_sanitize.system.processes import end, family_of
+from pytest_sanitize.system.processes import end_child
 from pytest_sanitize.tools.environment import without_leak_check
 from pytest_sanitize.tools.registry import ToolSet
 from pytest_sanitize.tools.user_options import option_notes
@@ -120,7 +120,7 @@ class Command:
             if number != signal.SIGINT:  # The terminal has sent that one to the command too.
                 process.send_signal(number)
             if self.interrupted:
-                end(family_of(process.pid), keep=process.pid)
+                end_child(process.pid)
             self.interrupted = True
 
         def copy_errors(seconds: float = 0.005) -> None:

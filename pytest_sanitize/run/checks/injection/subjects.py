@@ -25,7 +25,7 @@ from pytest_sanitize.run.shared import api_rules
 from pytest_sanitize.run.shared.classifier import Classifier
 from pytest_sanitize.run.shared.plan import Plan
 from pytest_sanitize.run.shared.protocol import Job
-from pytest_sanitize.system.processes import end, family_of
+from pytest_sanitize.system.processes import end_child
 from pytest_sanitize.tools.reports import is_fatal
 
 _LEAST_SECONDS, _TIME_FACTOR = 3.0, 10  # A run hangs after this long, plus a multiple of its usual time.
@@ -153,7 +153,7 @@ class Import:
 
     def _end_interpreter(self) -> None:
         """Kills the interpreter and its fork, since an exit status that came late would be read as a process id."""
-        end(family_of(self._process.pid), keep=self._process.pid)
+        end_child(self._process.pid)
 
     def _answer(self, seconds: float) -> int | None:
         assert self._process.stdout
