@@ -120,11 +120,14 @@ EXPORT int sigaltstack(const stack_t *wanted, stack_t *old) {
     return syscall(SYS_sigaltstack, wanted, old);
 }
 
-void start_crash(void) {
-    __asan_report_present = LOOK_UP(__asan_report_present);
-    /* These are looked up now because the child of a vfork, which may call them, must not use dlsym. */
+/* Looked up early, because the child of a vfork must not use dlsym. */
+__attribute__((constructor(101))) static void look_up_exits(void) {
     next_exit = dlsym(RTLD_NEXT, "exit");
     next_bare_exit = dlsym(RTLD_NEXT, "_exit");
+}
+
+void start_crash(void) {
+    __asan_report_present = LOOK_UP(__asan_report_present);
     __abort_msg = LOOK_UP(__abort_msg);
     signal_stack = mmap(NULL, SIGNAL_STACK_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (signal_stack == MAP_FAILED) signal_stack = NULL;

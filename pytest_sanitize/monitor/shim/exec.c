@@ -1,21 +1,14 @@
-/* Keeps a program in the run when its parent starts it with an environment of its own.
+/* Keeps a new program in the run, whatever environment and options it is started with.
  *
- * Without the tools' options a report goes to standard error, which a test may throw away. So exec and posix_spawn add
- * the run's variables, and the shim in the new program takes them out again: it sees just the environment that it was
- * given. The sanitizers still find their options, since they read /proc/self/environ.
- *
- * This code also runs in the child of a vfork, and under MSan. It uses no heap and no string function of libc. */
-#include "shim.h"
+ * This file stands in for each of libc's ways to start a program. environment.c adds the run's variables, and where no
+ * variable would reach the user's interpreter, the run's link to it is started instead. */
+#include "exec.h"
 #include <spawn.h>
 #include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
 
-#define LOGS "PYTEST_SANITIZE_LOGS="
-#define KEPT_PRELOAD "PYTEST_SANITIZE_KEPT_PRELOAD=" /* Switches this on, and holds the LD_PRELOAD to add. */
-#define ADDED "PYTEST_SANITIZE_ADDED=1"
-
-enum { MAX_KEPT = 16, MAX_PATH = 4096 };
-enum way { EXECVE, EXECVPE, FEXECVE, SPAWN, SPAWNP, WAYS };
+enum way { EXECVE, EXECVPE, FEXECVE, SPAWN, SPAWNP, SYSTEM, POPEN, WAYS };
 
 struct call {
     enum way way;
@@ -28,76 +21,48 @@ struct call {
 };
 
 static void *next[WAYS];
-static char *kept[MAX_KEPT + 1]; /* Copies, because a program may overwrite its first environment with a title. */
-static const char *kept_preload = "";
-static char python[MAX_PATH], hook[MAX_PATH]; /* How the paths of the user's interpreter begin, and its hook folder. */
-static char run_python[MAX_PATH]; /* How the paths of the run's links to that interpreter begin. */
 
-static size_t length_of(const char *text) {
-    size_t length = 0;
-    while (((const volatile char *)text)[length]) length++;
-    return length;
+/* Looked up early, because the child of a vfork must not use dlsym. */
+__attribute__((constructor(101))) static void look_up(void) {
+    const char *names[WAYS] = {"execve", "execvpe", "fexecve", "posix_spawn", "posix_spawnp", "system", "popen"};
+    for (int way = 0; way < WAYS; way++) next[way] = dlsym(RTLD_NEXT, names[way]);
 }
 
-/* Returns the rest of the text, or NULL if it does not begin with the prefix. */
-static const char *after(const char *text, const char *prefix) {
-    while (*prefix)
-        if (*text++ != *prefix++) return NULL;
-    return text;
+/* The binary that will run: the program itself, or a script's interpreter. */
+static const char *binary_of(const struct program *program) {
+    return *program->interpreter ? program->interpreter : program->path;
 }
 
-static int contains(const char *text, const char *part) {
-    for (; *text; text++)
-        if (after(text, part)) return 1;
-    return 0;
+/* Whether one of the words, or the first line of the script, holds the path of the user's interpreter. */
+static int mentions_python(const struct program *program, char *const *words) {
+    if (!*python || !words) return 0;
+    for (size_t i = 0; i < count_of(words); i++)
+        if (contains(words[i], python)) return 1;
+    return program->option && contains(program->option, python);
 }
 
-/* Returns the variable's place in the environment, or the environment's end. The name includes its "=". */
-static char **place_of(char **env, const char *name) {
-    while (*env && !after(*env, name)) env++;
-    return env;
+/* Fills `env`, which has room for MAX_ADDED more entries than `given`, with the environment that a program gets. */
+static void prepare(char **env, char *room, char *const *given, const struct program *program, char *const *words) {
+    size_t count = count_of(given);
+    for (size_t i = 0; i < count; i++) env[i] = given[i];
+    env[count] = NULL;
+    int is_mentioned = mentions_python(program, words);
+    int is_followed = add_variables(env, room, program, is_mentioned || rest_of_name(binary_of(program), python));
+    /* An instrumented interpreter gets no shim from here, and joins the run by itself. */
+    if (is_mentioned && !is_followed && !after(name_in(binary_of(program)), "python")) list_unfollowed(words);
 }
 
-static const char *value_of(char **env, const char *name) {
-    const char *entry = *place_of(env, name);
-    return entry ? after(entry, name) : "";
-}
-
-/* Puts a path at the front of a list such as PYTHONPATH. The buffer holds the new entry. */
-static void prepend(char **env, const char *name, const char *path, char *buffer, size_t size) {
-    const char *old = value_of(env, name);
-    if (contains(old, path)) return;
-    const char *parts[] = {name, path, *old ? ":" : "", old};
-    for (size_t i = 0, used = 0; i < COUNT(parts); i++) used = append(buffer, size, used, parts[i]);
-    char **place = place_of(env, name);
-    if (!*place) place[1] = NULL;
-    *place = buffer;
-}
-
-/* Adds the run's variables. A program's own options for a sanitizer stay, and reports.c redirects its reports. */
-static void add_kept(char **env) {
-    for (char **entry = kept; *entry; entry++) {
-        char name[64];
-        append(name, sizeof name, 0, *entry);
-        for (char *letter = name; *letter; letter++)
-            if (*letter == '=') letter[1] = 0;
-        char **place = place_of(env, name);
-        if (!*place) place[0] = *entry, place[1] = NULL;
+static int start(const struct call *call, const struct program *program, char *const *given) {
+    char *env[count_of(given) + MAX_ADDED], room[room_for_additions(given)];
+    prepare(env, room, given, program, call->words);
+    list_executed(call->path);
+    if (call->way == SPAWN || call->way == SPAWNP) {
+        __typeof__(posix_spawn) *spawn = next[call->way];
+        return spawn(call->pid, call->path, call->actions, call->attributes, call->words, env);
     }
-}
-
-/* Whether the program is the user's interpreter, a script for it, or a command that names it. */
-static int starts_python(const struct call *call) {
-    if (after(call->path, python)) return 1;
-    for (char *const *word = call->words; word && *word; word++)
-        if (contains(*word, python)) return 1;
-    char start[512];
-    int fd = syscall(SYS_openat, AT_FDCWD, call->path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
-    if (fd < 0) return 0;
-    long length = syscall(SYS_pread64, fd, start, sizeof start - 1, 0);
-    syscall(SYS_close, fd);
-    start[length > 0 ? length : 0] = 0;
-    return after(start, "#!") && contains(start, python);
+    forget_unchecked_fork();
+    if (call->way == FEXECVE) return ((__typeof__(fexecve) *)next[FEXECVE])(call->fd, call->words, env);
+    return ((__typeof__(execve) *)next[call->way])(call->path, call->words, env);
 }
 
 /* Whether Python's options make it ignore PYTHONPATH, but still let it read the .pth files of its environment. */
@@ -117,57 +82,33 @@ static int ignores_python_path(char *const *words) {
     return ignores;
 }
 
-/* Whether the call starts the user's interpreter out of the hook's reach. If so, `link` gets the path of the run's link
- * to that interpreter, which joins the run through a .pth file. */
-static int needs_link(const struct call *call, char *link, size_t size) {
-    const char *version = *python && *run_python ? after(call->path, python) : NULL;
-    if (!version || !call->words || !call->words[0] || !ignores_python_path(call->words)) return 0;
-    append(link, size, append(link, size, 0, run_python), version);
-    return !syscall(SYS_faccessat, AT_FDCWD, link, X_OK);
-}
-
-/* Looked up early, because the child of a vfork must not use dlsym. */
-__attribute__((constructor(101))) static void look_up(void) {
-    const char *names[WAYS] = {"execve", "execvpe", "fexecve", "posix_spawn", "posix_spawnp"};
-    for (int way = 0; way < WAYS; way++) next[way] = dlsym(RTLD_NEXT, names[way]);
+/* Starts the user's interpreter, or a script for it. If the hook on PYTHONPATH would not reach it, starts the run's
+ * link to it instead, which joins the run through a .pth file. The hook knows only the interpreter's usual path. */
+static int start_python(struct call call, const struct program *program, const char *version, char *const *given) {
+    char link[length_of(run_python) + length_of(version) + 1];
+    JOIN(link, sizeof link, run_python, version);
+    size_t count = count_of(call.words), used = 0;
+    char *words[count + 4];
+    words[used++] = link; /* Python finds its environment from its first word. */
+    if (program->option) words[used++] = program->option;
+    if (*program->interpreter) words[used++] = (char *)program->path;
+    for (size_t i = 1; i < count; i++) words[used++] = call.words[i];
+    words[used] = NULL;
+    int has_other_path = !after(binary_of(program), python) && !is_for_native_test(given);
+    if ((has_other_path || ignores_python_path(words)) && !syscall(SYS_faccessat, AT_FDCWD, link, X_OK))
+        call.path = link, call.words = words;
+    return start(&call, program, given);
 }
 
 static int run(struct call call, char *const *given) {
     if (!next[call.way]) look_up();
-    char link[length_of(run_python) + length_of(call.path) + 1];
-    size_t count = 0;
-    if (needs_link(&call, link, sizeof link)) {
-        while (call.words[count]) count++;
-        char *words[count + 1];
-        for (size_t i = 0; i <= count; i++) words[i] = call.words[i];
-        call.path = words[0] = link; /* Python finds its environment from its first word. */
-        call.words = words;
-        return run(call, given);
-    }
-    while (given && given[count]) count++;
-    char *env[count + MAX_KEPT + 3];
-    for (size_t i = 0; i < count; i++) env[i] = given[i];
-    env[count] = NULL;
-    char preload[length_of(value_of(env, "LD_PRELOAD=")) + length_of(kept_preload) + 16];
-    char search[length_of(value_of(env, "PYTHONPATH=")) + length_of(hook) + 16];
-    if (*kept_preload && !*place_of(env, LOGS)) {
-        add_kept(env);
-        prepend(env, "LD_PRELOAD=", kept_preload, preload, sizeof preload);
-    }
-    /* For a native test, native/processes.py decides about the hook. */
-    int lacks_hook = *hook && !contains(value_of(env, "PYTHONPATH="), hook) && !*place_of(env, STARTED_LIST_VARIABLE);
-    if (lacks_hook && starts_python(&call)) prepend(env, "PYTHONPATH=", hook, search, sizeof search);
-    list_executed(call.path);
-    if (call.way == SPAWN || call.way == SPAWNP) {
-        __typeof__(posix_spawn) *spawn = next[call.way];
-        return spawn(call.pid, call.path, call.actions, call.attributes, call.words, env);
-    }
-    forget_unchecked_fork();
-    if (call.way == FEXECVE) return ((__typeof__(fexecve) *)next[FEXECVE])(call.fd, call.words, env);
-    return ((__typeof__(execve) *)next[call.way])(call.path, call.words, env);
+    struct program program;
+    examine_program(&program, call.path, call.way == EXECVPE || call.way == SPAWNP);
+    const char *version = program.linkage == NOT_A_PROGRAM ? NULL : rest_of_name(binary_of(&program), python);
+    return version ? start_python(call, &program, version, given) : start(&call, &program, given);
 }
 
-/* glibc's functions call each other directly, so each must be replaced. Only system and popen are out of reach. */
+/* glibc's functions call each other directly, so each must be replaced. */
 EXPORT int execve(const char *path, char *const words[], char *const env[]) {
     return run((struct call){EXECVE, path, words}, env);
 }
@@ -219,34 +160,54 @@ LISTED(execl, EXECVE, 0)
 LISTED(execlp, EXECVPE, 0)
 LISTED(execle, EXECVE, 1)
 
-static int is_kept(const char *entry) {
-    const char *names[] = {LOGS, KEPT_PRELOAD, STARTED_LIST_VARIABLE "=", FORKS_VARIABLE "=", "PYTEST_SANITIZE_COVERAGE="};
-    for (size_t i = 0; i < COUNT(names); i++)
-        if (after(entry, names[i])) return 1;
-    const char *options = after(entry, "UBSAN_OPTIONS=") ?: *entry ? after(entry + 1, "SAN_OPTIONS=") : NULL;
-    return options && contains(options, log_directory);
+/* Appends a word in the shell's quotes, with a space before it. Each byte takes at most four. */
+static size_t append_quoted(char *buffer, size_t used, const char *word) {
+    used += JOIN(buffer + used, SIZE_MAX, " '");
+    for (; *word; word++) used += JOIN(buffer + used, SIZE_MAX, *word == '\'' ? "'\\''" : (char[]){*word, 0});
+    return used + JOIN(buffer + used, SIZE_MAX, "'");
 }
 
-static void hide_added(void) {
-    char **visible = environ;
-    for (char **entry = environ; *entry; entry++) {
-        const char *preload = after(*entry, "LD_PRELOAD="), *others = preload ? after(preload, kept_preload) : NULL;
-        if (!is_kept(*entry) && !after(*entry, ADDED) && !(others && !*others)) *visible++ = *entry;
-    }
-    *visible = NULL;
+struct wrapped { char *text; size_t size; };
+
+/* system and popen pass `environ` on by calls that cannot be replaced, and to change it would disturb other threads. So
+ * their shell gets a command that sets the run's variables, and then becomes a shell for the given command.
+ * The result's text is NULL if there is nothing to set. */
+static struct wrapped wrap(const char *command) {
+    enum { MAX_WORD = 128 << 10 }; /* The kernel's limit. */
+    struct wrapped wrapped = {NULL};
+    if (!command) return wrapped;
+    struct program shell;
+    examine_program(&shell, "/bin/sh", 0);
+    char **given = environ, *words[] = {"sh", "-c", (char *)command, NULL};
+    size_t count = count_of(given), added = 0;
+    char *env[count + MAX_ADDED], room[room_for_additions(given)];
+    prepare(env, room, given, &shell, words);
+    for (size_t i = 0; env[i]; i++)
+        if (i >= count || env[i] != given[i]) wrapped.size += 4 * length_of(env[added++] = env[i]) + 3;
+    wrapped.size += 4 * length_of(command) + 64;
+    if (!added || !(wrapped.text = map_pages(wrapped.size))) return wrapped;
+    size_t used = JOIN(wrapped.text, wrapped.size, "export");
+    for (size_t i = 0; i < added; i++) used = append_quoted(wrapped.text, used, env[i]);
+    used += JOIN(wrapped.text + used, SIZE_MAX, "; exec /bin/sh -c --");
+    used = append_quoted(wrapped.text, append_quoted(wrapped.text, used, command), "sh");
+    if (used < MAX_WORD) return wrapped;
+    syscall(SYS_munmap, wrapped.text, wrapped.size);
+    if (*hook) list_unfollowed(words);
+    return (struct wrapped){NULL};
 }
 
-void start_exec(void) {
-    append(python, sizeof python, 0, value_of(environ, "PYTEST_SANITIZE_PYTHON="));
-    append(run_python, sizeof run_python, 0, value_of(environ, "PYTEST_SANITIZE_RUN_PYTHON="));
-    append(hook, sizeof hook, 0, value_of(environ, "PYTEST_SANITIZE_HOOK="));
-    if (!*value_of(environ, KEPT_PRELOAD)) return;
-    int count = 0;
-    kept[count++] = ADDED;
-    for (char **entry = environ; *entry && count < MAX_KEPT; entry++) {
-        size_t size = is_kept(*entry) ? length_of(*entry) + 1 : 0;
-        if (size && (kept[count] = map_pages(size))) append(kept[count++], size, 0, *entry);
-    }
-    kept_preload = value_of(kept, KEPT_PRELOAD);
-    if (*place_of(environ, ADDED)) hide_added();
+static void release(struct wrapped *wrapped) {
+    if (wrapped->text) syscall(SYS_munmap, wrapped->text, wrapped->size);
+}
+
+EXPORT int system(const char *command) {
+    if (!next[SYSTEM]) look_up();
+    __attribute__((cleanup(release))) struct wrapped wrapped = wrap(command);
+    return ((__typeof__(system) *)next[SYSTEM])(wrapped.text ?: command);
+}
+
+EXPORT FILE *popen(const char *command, const char *mode) {
+    if (!next[POPEN]) look_up();
+    __attribute__((cleanup(release))) struct wrapped wrapped = wrap(command);
+    return ((__typeof__(popen) *)next[POPEN])(wrapped.text ?: command, mode);
 }

@@ -41,6 +41,7 @@ EXPORT void *dlopen(const char *path, int flags) {
     static __typeof__(dlopen) *next;
     if (!next) next = dlsym(RTLD_NEXT, "dlopen");
     path = instrumented_copy(path);
+    list_if_outside_run(path);
     list_opened(path, __builtin_return_address(0));
     if (path && !strncmp(base_name(path), "_greenlet.", strlen("_greenlet.")))
         return adapt_to_greenlet(next(path, flags));

@@ -21,7 +21,7 @@ static int add_library(struct dl_phdr_info *library, size_t size, void *unused) 
     return 0;
 }
 
-/* This runs first, because exec.c may take the variable out of the environment. */
+/* This runs first, because environment.c may take the variable out of the environment. */
 __attribute__((constructor(101))) static void list_at_start(void) {
     const char *list = getenv(STARTED_LIST_VARIABLE);
     if (!list) return;

@@ -48,7 +48,6 @@ void read_python_stack(int signal, char *buffer, size_t size) {
 
 void start_python_stack(void) {
     struct sigaction action;
-    is_python = dlsym(RTLD_DEFAULT, "Py_IsInitialized") != NULL;
     has_startup_hook = is_python && getenv("PYTEST_SANITIZE_READY");
     for (int signal = THIS_THREAD_SIGNAL; is_python && signal <= ALL_THREADS_SIGNAL; signal++) {
         if (sigaction(signal, NULL, &action)) continue;

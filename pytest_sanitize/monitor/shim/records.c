@@ -110,6 +110,13 @@ size_t read_command(char *buffer, size_t size) {
 
 __attribute__((constructor)) static void start(void) {
     const char *directory = getenv("PYTEST_SANITIZE_LOGS");
+    is_python = dlsym(RTLD_DEFAULT, "Py_IsInitialized") != NULL;
+    dlerror();
+    if (only_follows()) {
+        start_children();
+        start_environment();
+        return;
+    }
     if (!directory) return;
     append(log_directory, sizeof log_directory, 0, directory);
     start_crash();
@@ -121,5 +128,5 @@ __attribute__((constructor)) static void start(void) {
     start_allocators();
     start_libraries();
     start_leaks();
-    start_exec();
+    start_environment();
 }

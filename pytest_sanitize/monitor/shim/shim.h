@@ -52,6 +52,10 @@ extern char last_words[];
 void list_before_bare_exit(void);
 void list_executed(const char *path);
 
+/* environment.c */
+int only_follows(void);
+void list_if_outside_run(const char *path);
+
 /* threads.c */
 void forget_unchecked_fork(void);
 
@@ -78,4 +82,4 @@ void start_reports(void);
 void start_allocators(void);
 void start_libraries(void);
 void start_leaks(void);
-void start_exec(void); /* Last, because it may take our variables out of the environment. */
+void start_environment(void); /* Last, because it may take our variables out of the environment. */

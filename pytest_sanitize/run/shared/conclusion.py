@@ -12,7 +12,7 @@ from pytest_sanitize.analysis.symbols.grouping import group
 from pytest_sanitize.instrument.compilers.for_tests import CompilersForTests
 from pytest_sanitize.model import Finding, Injection, Outcome, Report, Run, TestResult, Waiver
 from pytest_sanitize.monitor import unchecked_forks
-from pytest_sanitize.run.shared import extension_notes, loaded_code, records
+from pytest_sanitize.run.shared import extension_notes, loaded_code, outsiders, records
 from pytest_sanitize.run.shared.plan import Plan
 from pytest_sanitize.run.shared.records import ResultPayload, RunRecords
 from pytest_sanitize.tools.registry import ToolSet
@@ -121,6 +121,7 @@ def _notes(plan: Plan, log: RunRecords) -> Iterator[str]:
     yield from loaded_code.opened_libraries_note(plan)
     yield from extension_notes.notes(plan)
     yield from unchecked_forks.notes(plan.directory)
+    yield from outsiders.notes(plan)
     yield from CompilersForTests(plan.directory).notes()
     uses = [use for use in log.of(records.ThreadUse) if use.threaded]
     if plan.settings.toolset.finds_races and uses:

@@ -100,6 +100,13 @@ def opened_libraries_note(plan: Plan) -> list[str]:
     return unchecked_note(opened, own, plan.settings.toolset, "loaded")
 
 
+def originals_of(path: Path, products: Sequence[Product]) -> list[ProjectBinary]:
+    """The project's binaries that a file is, or is a copy of."""
+    binaries = ((product, each) for product in products for each in product.binaries)
+    namesakes = ((product, each) for product, each in binaries if stem(each.path.name) == stem(path.name))
+    return [each for product, each in namesakes if path == each.path or _is_copy(path, each, product)]
+
+
 def _watching(path: Path, compiled: Sequence[str], product: Product | None, tools: ToolSet) -> tuple[str, ...]:
     """The sanitizers that watch a binary: those compiled in, and those that only need their runtime in the process.
 

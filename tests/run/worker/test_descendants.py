@@ -56,9 +56,13 @@ def test_bug_in_sub_interpreter(): in_sub_interpreter("from pkg import _fast; _f
 def test_own_command(): assert b"would never end" in subprocess.run(sys.orig_argv, capture_output=True).stderr
 """
 ENVIRONMENTS = """
-import resource
+import ctypes, resource
+from unittest import mock
 BUG = "from pkg import _fast; _fast.overflow()"
 USERS_PYTHON = f"{sys.prefix}/bin/python"
+GCC = "/usr/bin/gcc"  # The one on PATH would instrument.
+# Wants an empty environment with the kernel's data just behind it, whose first key is a small number.
+INSPECTOR = "int main(int n, char **words, long *env) { return n > 2 ? *(int *)0 : env[0] || !env[1] || env[1] > 99; }"
 
 def test_by_name(): subprocess.run(["python", "-c", BUG], env={"PATH": os.environ["PATH"]})
 def test_in_shell(): os.system(f"PYTHONPATH=. python3 -c '{BUG}'")
@@ -71,6 +75,49 @@ def test_script(tmp_path, monkeypatch):
     script.chmod(0o755)
     monkeypatch.setenv("PYTHONPATH", ".")
     subprocess.run([script])
+
+@pytest.fixture
+def script(tmp_path):
+    def write(options):
+        path = tmp_path / "script"
+        path.write_text(f"#!{USERS_PYTHON} {options}\\nimport sys\\nif sys.argv[1:] == ['a b']: {BUG}")
+        path.chmod(0o755)
+        return path
+    return write
+
+def test_route_first_line(script): subprocess.run([script("-I "), "a b"])
+def test_route_shell_options(): os.system(f"{USERS_PYTHON} -E -c '{BUG}'")
+def test_route_shell_path(script): subprocess.run(["bash", "-c", f"PYTHONPATH=. {script('')} 'a b'; true"], env={})
+def test_route_search(script): subprocess.run(["env", "-i", f"PATH=/none:{script('-sE').parent}", "script", "a b"])
+def test_route_relative(): subprocess.run(f"PYTHONPATH=. bin/python -c '{BUG}'", shell=True, cwd=sys.prefix)
+
+def test_route_popen(script):
+    libc, command = ctypes.CDLL(None), f"{script('')} 'a b'".encode()
+    libc.popen.restype = ctypes.c_void_p
+    with mock.patch.dict(os.environ, clear=True):
+        libc.pclose(ctypes.c_void_p(libc.popen(command, b"r")))
+
+@pytest.mark.parametrize("own", [{}, {"LD_PRELOAD": ""}, {"LD_PRELOAD": "libm.so.6"}])
+def test_nothing_shows(own, capfd):
+    shown = subprocess.check_output(["env", "env"], env={"A": "1", **own}, text=True)
+    assert shown.split() == ["A=1", *map("=".join, own.items())]
+    with mock.patch.dict(os.environ, own, clear=True):
+        assert os.system("echo $0 $# \\"it's\\" ${LD_PRELOAD-unset}; /usr/bin/env | grep SANITIZE; exit 3") == 3 << 8
+    assert capfd.readouterr() == (" ".join(["sh 0 it's", *own.get("LD_PRELOAD", "unset").split()]) + "\\n", "")
+
+def test_other_programs(tmp_path):
+    (tmp_path / "a.c").write_text(INSPECTOR)
+    for name, flags in {"plain": [], "static": ["-static"], "own_runtime": ["-fsanitize=address"]}.items():
+        subprocess.run([GCC, "a.c", "-o", name, *flags], cwd=tmp_path, check=True)
+        subprocess.run([tmp_path / name], env={}, check=True)
+    assert subprocess.run([tmp_path / "plain", "crash", "now"]).returncode == -signal.SIGSEGV
+    subprocess.run(["./static", USERS_PYTHON], cwd=tmp_path)
+
+def test_without_site(tmp_path):
+    (tmp_path / "pkg").mkdir()
+    (tmp_path / "a.c").write_text("")
+    subprocess.run([GCC, "-shared", "a.c", "-o", f"pkg/{os.path.basename(bugs.__file__)}"], cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "-Sc", "import pkg._fast"], cwd=tmp_path, env={})
 
 def test_no_files():
     limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
@@ -155,8 +202,13 @@ def test_a_sub_interpreter_gets_the_instrumented_code_and_starts_no_second_run(s
 def test_a_python_child_is_checked_whatever_its_environment_and_has_one_path_in_all_runs(suite):
     result = suite.write(ENVIRONMENTS).run("asan", PATH=f"{sys.prefix}/bin:{os.environ['PATH']}")
     by_path = ("test_by_path", "test_by_path_isolated", "test_by_path_ignoring")
-    for test in ("test_by_name", "test_in_shell", "test_script", *by_path):
+    routes = re.findall(r"test_route_\w+", ENVIRONMENTS)
+    guilty = ("test_by_name", "test_in_shell", "test_script", *by_path, *routes)
+    assert result.not_passed == dict.fromkeys([*guilty, "test_no_files"], "failed"), result
+    for test in guilty:
         assert result.places(test) == [("heap-buffer-overflow", line_of("overflow"))], result
+    loaded, started = (note for note in result.report["runs"][0]["notes"] if "outside the run" in note)
+    assert loaded.endswith(": python -Sc import pkg._fast") and started.endswith(f": ./static {sys.prefix}/bin/python")
     assert result.places("test_no_files") == [("lost-report", None)], result
     again = suite.run("asan", result.report["tests"][-1]["nodeid"])
     assert (again.status, again.totals) == (0, "1 passed"), again
