@@ -1,7 +1,7 @@
 /* Adds what the run needs to a new program's environment. The shim in that program takes it out again, so the program
  * sees just the environment that it was given. There are two kinds of addition:
  *
- * - The kept variables, for a project with executables. Without the tools' options a report goes to standard error,
+ * - The kept variables, for an environment that lacks them. Without the tools' options a report goes to standard error,
  *   which a test may throw away. The sanitizers still find these options, since they read /proc/self/environ.
  * - The trail, for a program that would otherwise have no shim, such as a shell. There the shim only follows: it
  *   reports no crash, and is there to bring the Pythons that the program starts into the run. */
@@ -12,7 +12,7 @@
 #define LOGS "PYTEST_SANITIZE_LOGS="
 #define STARTED STARTED_LIST_VARIABLE "="
 #define READY "PYTEST_SANITIZE_READY="               /* Set for an interpreter that is under the tools. */
-#define KEPT_PRELOAD "PYTEST_SANITIZE_KEPT_PRELOAD=" /* Switches the kept variables on, and holds their LD_PRELOAD. */
+#define KEPT_PRELOAD "PYTEST_SANITIZE_KEPT_PRELOAD=" /* Goes with the kept variables. If it is empty, the trail does. */
 #define ADDED "PYTEST_SANITIZE_ADDED=1"              /* Comes with the kept variables. */
 #define TRAIL "PYTEST_SANITIZE_TRAIL="               /* Has a line for each of `paths`. */
 #define SHIM_NAME "libpytest_sanitize.so"
@@ -108,10 +108,15 @@ static size_t add_preload(char **env, const char *libraries, char *room) {
     return JOIN(room, SIZE_MAX, PRELOAD, libraries, old ? ":" : "", old ?: "") + 1;
 }
 
-/* With LD_TRACE_LOADED_OBJECTS the loader would print the shim's name. After a chroot it might not find the file. */
 static int can_preload_shim(char **env, const struct program *program) {
-    return program->linkage == ORDINARY && !names_runtime(value_of(env, PRELOAD) ?: "") &&
-           !value_of(env, "LD_TRACE_LOADED_OBJECTS=") && !syscall(SYS_faccessat, AT_FDCWD, shim, R_OK);
+    if (program->linkage == NOT_A_PROGRAM || program->linkage == FOREIGN) return 0;
+    if (program->linkage == NEEDS_ASAN || names_asan(value_of(env, PRELOAD) ?: "")) {
+        const char *options = value_of(env, "ASAN_OPTIONS=");
+        if (!options && !value_of(env, LOGS)) options = value_of(kept, "ASAN_OPTIONS=");
+        if (!contains(options ?: "", "verify_asan_link_order=0")) return 0;
+    }
+    /* With this variable the loader would print the shim's name. For another user it might not find the file. */
+    return !value_of(env, "LD_TRACE_LOADED_OBJECTS=") && !syscall(SYS_faccessat, AT_FDCWD, shim, R_OK);
 }
 
 /* Adds to an environment with MAX_ADDED free places. Returns 0 if the shim loses sight of what the program starts. */
@@ -129,6 +134,7 @@ int add_variables(char **env, char *room, const struct program *program, int nam
     if (contains(value_of(env, PRELOAD) ?: "", SHIM_NAME)) /* Valgrind is static, and passes it on to an interpreter. */
         return program->linkage != FOREIGN || value_of(env, READY);
     if (!can_preload_shim(env, program)) return program->linkage == NOT_A_PROGRAM;
+    if (!value_of(env, LOGS)) add_kept(env);
     add_preload(env, shim, room);
     set(env, TRAIL, trail);
     return 1;
@@ -188,7 +194,7 @@ static void read_paths(void) {
 }
 
 static void read_kept(void) {
-    if (!*(value_of(environ, KEPT_PRELOAD) ?: "") || !value_of(environ, LOGS)) return;
+    if (!value_of(environ, LOGS)) return;
     int count = 0;
     kept[count++] = ADDED;
     for (char **entry = environ; *entry && count < MAX_KEPT; entry++)
@@ -205,6 +211,7 @@ void start_environment(void) {
     read_paths();
     read_kept();
     is_outside_run = *hook && is_python && !value_of(environ, READY) && !is_for_native_test(environ);
-    if (*kept_preload && value_of(environ, ADDED)) hide(kept_preload, 1);
-    else if (value_of(environ, TRAIL)) hide(shim, 0);
+    int has_kept = *kept && value_of(environ, ADDED);
+    if (value_of(environ, TRAIL)) hide(shim, has_kept);
+    else if (has_kept) hide(kept_preload, has_kept);
 }

@@ -48,7 +48,7 @@ static void prepare(char **env, char *room, char *const *given, const struct pro
     env[count] = NULL;
     int is_mentioned = mentions_python(program, words);
     int is_followed = add_variables(env, room, program, is_mentioned || rest_of_name(binary_of(program), python));
-    /* An instrumented interpreter gets no shim from here, and joins the run by itself. */
+    /* An instrumented interpreter may get no shim from here, and joins the run by itself. */
     if (is_mentioned && !is_followed && !after(name_in(binary_of(program)), "python")) list_unfollowed(words);
 }
 

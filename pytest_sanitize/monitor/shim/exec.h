@@ -43,7 +43,7 @@ static inline size_t join(char *buffer, size_t size, const char **parts) {
 enum linkage {
     NOT_A_PROGRAM, /* The exec will fail. */
     FOREIGN,       /* It cannot load the shim: it is static, set-user-ID, or for another C library or processor. */
-    SANITIZED,     /* It needs a sanitizer's runtime, which may refuse to start after another library. */
+    NEEDS_ASAN,    /* That runtime refuses to start after another library, unless an option allows it. */
     ORDINARY,
 };
 struct program {
@@ -53,7 +53,7 @@ struct program {
     enum linkage linkage;             /* For a script, that of its interpreter. */
 };
 void examine_program(struct program *program, const char *name, int searches_path);
-int names_runtime(const char *libraries);
+int names_asan(const char *libraries);
 const char *name_in(const char *path);
 const char *rest_of_name(const char *path, const char *start);
 

@@ -30,8 +30,8 @@ static char *read_text_at(int fd, char *buffer, size_t size, size_t offset) {
     return buffer;
 }
 
-/* Whether the text, a library's name or a list of them, has one such as libasan.so.8 or libclang_rt.asan-x86_64.so. */
-int names_runtime(const char *libraries) { return contains(libraries, "san.so") || contains(libraries, "libclang_rt"); }
+/* Whether the text, a library's name or a list of them, has gcc's or clang's runtime of ASan. */
+int names_asan(const char *libraries) { return contains(libraries, "libasan") || contains(libraries, "clang_rt.asan"); }
 
 static int find_segment(int fd, const ElfW(Ehdr) *header, unsigned type, uintptr_t address, ElfW(Phdr) *segment) {
     for (int i = 0; i < header->e_phnum; i++) {
@@ -41,7 +41,7 @@ static int find_segment(int fd, const ElfW(Ehdr) *header, unsigned type, uintptr
     return 0;
 }
 
-static int needs_runtime(int fd, const ElfW(Ehdr) *header) {
+static int needs_asan(int fd, const ElfW(Ehdr) *header) {
     ElfW(Phdr) segment;
     ElfW(Dyn) entries[128];
     if (!find_segment(fd, header, PT_DYNAMIC, 0, &segment)) return 0;
@@ -53,7 +53,7 @@ static int needs_runtime(int fd, const ElfW(Ehdr) *header) {
     char name[MAX_NAME];
     for (size_t i = 0; names && i < count; i++) {
         if (entries[i].d_tag != DT_NEEDED) continue;
-        if (names_runtime(read_text_at(fd, name, sizeof name, names + entries[i].d_un.d_val))) return 1;
+        if (names_asan(read_text_at(fd, name, sizeof name, names + entries[i].d_un.d_val))) return 1;
     }
     return 0;
 }
@@ -74,7 +74,7 @@ static enum linkage linkage_of_binary(int fd) {
     if (!read_at(fd, &header, sizeof header, 0) || header.e_ident[EI_CLASS] != __ehdr_start.e_ident[EI_CLASS] ||
         header.e_machine != __ehdr_start.e_machine || !has_our_loader(fd, &header))
         return FOREIGN;
-    return needs_runtime(fd, &header) ? SANITIZED : ORDINARY;
+    return needs_asan(fd, &header) ? NEEDS_ASAN : ORDINARY;
 }
 
 static int is_blank(char letter) { return letter == ' ' || letter == '\t'; }

@@ -59,7 +59,7 @@ EXPORT void __sanitizer_report_error_summary(const char *summary) {
     int usual_errno = errno; /* The program goes on after a report of UBSan or TSan. */
     reports++;
     print(summary);
-    print_context(print);
+    if (*log_directory) print_context(print);
     errno = usual_errno;
 }
 

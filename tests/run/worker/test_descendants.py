@@ -97,6 +97,11 @@ def test_route_popen(script):
     with mock.patch.dict(os.environ, clear=True):
         libc.pclose(ctypes.c_void_p(libc.popen(command, b"r")))
 
+def test_compiled_here(tmp_path):
+    (tmp_path / "a.c").write_text("int main(int count) { int one[1] = {0}; return one[count]; }")
+    subprocess.run(["cc", "a.c"], cwd=tmp_path, check=True)
+    subprocess.run("./a.out 2>/dev/null", cwd=tmp_path, shell=True, env={})
+
 @pytest.mark.parametrize("own", [{}, {"LD_PRELOAD": ""}, {"LD_PRELOAD": "libm.so.6"}])
 def test_nothing_shows(own, capfd):
     shown = subprocess.check_output(["env", "env"], env={"A": "1", **own}, text=True)
@@ -110,6 +115,8 @@ def test_other_programs(tmp_path):
     for name, flags in {"plain": [], "static": ["-static"], "own_runtime": ["-fsanitize=address"]}.items():
         subprocess.run([GCC, "a.c", "-o", name, *flags], cwd=tmp_path, check=True)
         subprocess.run([tmp_path / name], env={}, check=True)
+    strict = {"ASAN_OPTIONS": "verify_asan_link_order=1"}
+    assert subprocess.run([tmp_path / "own_runtime"], env=strict, capture_output=True).stderr == b""
     assert subprocess.run([tmp_path / "plain", "crash", "now"]).returncode == -signal.SIGSEGV
     subprocess.run(["./static", USERS_PYTHON], cwd=tmp_path)
 
@@ -204,9 +211,10 @@ def test_a_python_child_is_checked_whatever_its_environment_and_has_one_path_in_
     by_path = ("test_by_path", "test_by_path_isolated", "test_by_path_ignoring")
     routes = re.findall(r"test_route_\w+", ENVIRONMENTS)
     guilty = ("test_by_name", "test_in_shell", "test_script", *by_path, *routes)
-    assert result.not_passed == dict.fromkeys([*guilty, "test_no_files"], "failed"), result
+    assert result.not_passed == dict.fromkeys([*guilty, "test_compiled_here", "test_no_files"], "failed"), result
     for test in guilty:
         assert result.places(test) == [("heap-buffer-overflow", line_of("overflow"))], result
+    assert result.places("test_compiled_here") == [("stack-buffer-overflow", 1)], result
     loaded, started = (note for note in result.report["runs"][0]["notes"] if "outside the run" in note)
     assert loaded.endswith(": python -Sc import pkg._fast") and started.endswith(f": ./static {sys.prefix}/bin/python")
     assert result.places("test_no_files") == [("lost-report", None)], result
