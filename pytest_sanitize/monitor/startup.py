@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 CONFIG_FILE, HOOK_FOLDER, OPENED_FILE = "startup-config", "hook", "opened"
 NAMES_FOLDER = "names"  # Beside the folder of `sys.executable`. It holds only `python`, `python3` and the like.
 RUN = "PYTEST_SANITIZE_RUN"  # The run's directory. If it is empty, a Python stays out of the run.
-KEPT_PRELOAD = "PYTEST_SANITIZE_KEPT_PRELOAD"  # The LD_PRELOAD of a program that gets a new environment: shim/exec.c.
+KEPT_PRELOAD = "PYTEST_SANITIZE_KEPT_PRELOAD"  # For a new environment's LD_PRELOAD: shim/environment.c.
 LOGS = "PYTEST_SANITIZE_LOGS"
 LOGS_PLACEHOLDER = "/@logs@"
 READY = "PYTEST_SANITIZE_READY"  # Set for an interpreter that has the preload. Holds the user's own LD_PRELOAD.

@@ -101,7 +101,7 @@ def _preloadable(library: Path, directory: Path) -> str:
 
 
 def _variables(plan: Plan) -> dict[str, str]:
-    """The environment variables for CPython and the shim. See allocators.c, exec.c and libraries.c in monitor/shim."""
+    """The environment variables for CPython, and for allocators.c, environment.c and libraries.c in monitor/shim."""
     tools = plan.settings.toolset
     env = {"PYTEST_SANITIZE": ",".join(plan.settings.tools)}
     env["PYTEST_SANITIZE_OPENED"] = str(plan.directory / startup.OPENED_FILE)
