@@ -110,6 +110,7 @@ class Mirror:
                     _share_git_history(ancestor, copy)
                 elif not os.path.lexists(copy / name) and not any(map(ancestor.is_relative_to, self.for_make)):
                     (copy / name).symlink_to(ancestor / name)
+                if (copy / name).is_symlink():  # Also an older one: the cache's eviction follows every link.
                     os.utime(copy / name, ns=(0, time.time_ns()), follow_symlinks=False)
 
     def neighbours_visited(self) -> list[Path]:
