@@ -59,7 +59,7 @@ def _has_own_allocator(path: Path) -> bool:
     def search() -> bool:
         return any(symbol.defined for symbol in reader.find_symbols(path, rb"_rjem_malloc|mi_malloc_aligned"))
 
-    return bool(cache.remembered(("allocator", path, cache.signature(path)), search))
+    return bool(cache.remembered(("allocator", binaries.identity(path)), search))
 
 
 def _survey(path: Path, tools: ToolSet) -> dict[str, list[str]]:

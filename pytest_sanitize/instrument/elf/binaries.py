@@ -12,6 +12,7 @@ from pytest_sanitize.instrument.products import BinaryKind, ProjectBinary
 from pytest_sanitize.system.serialization import from_data, to_data
 
 _SHARED_OBJECT = re.compile(r"\.so(\.\d+)*$")
+_BUILD_OR_COPY = re.compile(r"(/entries/product-\w+)(?:-\w+)?/")
 _NEVER_OURS = {"CMakeFiles", "meson-private", "__pycache__", "node_modules", "site-packages", "pytest-sanitize"}
 _NEVER_OURS |= {".git", ".tox", ".nox", ".cache"}
 
@@ -27,9 +28,19 @@ def find_library(name: str, first: Sequence[Path] = ()) -> Path | None:
     return next((Path(it, name).resolve() for it in folders if it and reader.is_elf(Path(it, name))), None)
 
 
+def identity(path: Path) -> tuple[str, str | None]:
+    """The key under which facts about a binary are remembered.
+
+    The copy of a build that has later Python files holds hard links to the build's binaries, and shares their keys.
+    Making a link moves a file's change time, so that is left out.
+    """
+    signature, (original, in_build) = cache.signature(path), _BUILD_OR_COPY.subn(r"\1/", str(path))
+    return original, signature.rpartition(":")[0] if signature and in_build else signature
+
+
 def remembered_info(path: Path) -> reader.ElfInfo | None:
     """`reader.inspect`, without the cost of importing pyelftools for a file that was seen before."""
-    key = ("elf", str(path), cache.signature(path), cache.signature(reader.__file__))
+    key = ("elf", identity(path), cache.signature(reader.__file__))
     data = cache.remembered(key, lambda: to_data(reader.inspect(path)) or {})
     return from_data(reader.ElfInfo, data) if data else None
 

@@ -29,7 +29,7 @@ class Part:
 
 def parts_of(path: Path) -> list[Part] | None:
     """The parts of a binary. None if they cannot be read."""
-    key = ("parts", *map(cache.signature, (str(path), __file__, units.__file__, reader.__file__)), path)
+    key = ("parts", binaries.identity(path), *map(cache.signature, (__file__, units.__file__, reader.__file__)))
     data = cache.remembered(key, lambda: None if (parts := _read(path)) is None else list(map(to_data, parts)))
     return None if data is None else [from_data(Part, each) for each in data]
 
