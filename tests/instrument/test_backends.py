@@ -69,6 +69,12 @@ def test_stale_build_products_are_not_reused_and_paths_may_have_spaces_and_accen
     assert answer(checkout.prepare()) == 43
 
 
+def assert_python_edit_needs_no_build(checkout):
+    checkout.write({"pkg/__init__.py": "EDITED = True"})
+    product = checkout.product()
+    assert (product.state, (product.site / "pkg/__init__.py").read_text()) == ("cached", "EDITED = True")
+
+
 def test_scikit_build_core_cannot_strip_or_optimise(tmp_path):
     cmake = """cmake_minimum_required(VERSION 3.18)
 project(pkg C)
@@ -80,6 +86,7 @@ install(TARGETS _fast DESTINATION pkg)
     files = {**SOURCES, "CMakeLists.txt": cmake, "pyproject.toml": pyproject("scikit_build_core.build")}
     checkout = Checkout.of(tmp_path, files)
     assert_overflow_is_reported(checkout.prepare(), checkout.root)
+    assert_python_edit_needs_no_build(checkout)
 
     checkout.write({"src/answer.h": '#include "../../value.h"\n', "../value.h": "#define ANSWER 43\n"})
     assert answer(checkout.prepare()) == 43
@@ -98,6 +105,7 @@ py.install_sources('pkg/__init__.py', subdir: 'pkg')
 """
     checkout = Checkout.of(tmp_path, {**SOURCES, "meson.build": meson, "pyproject.toml": pyproject("mesonpy")})
     assert_overflow_is_reported(checkout.prepare(), checkout.root)
+    assert_python_edit_needs_no_build(checkout)
 
     checkout.write({"src/answer.h": "#define ANSWER 43\n"})
     assert answer(checkout.prepare()) == 43

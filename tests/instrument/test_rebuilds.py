@@ -2,12 +2,14 @@
 
 import os
 import pickle
+import py_compile
 import subprocess
 from pathlib import Path
 
 import pytest
 from support.projects import BACK_END, PLAIN, Checkout, answer, compiler, prepare_command
 
+from pytest_sanitize.instrument.backends.records import load_record
 from pytest_sanitize.instrument.sources.mirror import Mirror
 from pytest_sanitize.model import BuildMode
 
@@ -107,6 +109,30 @@ def test_a_source_beside_the_project_that_no_compiler_opens_is_followed(checkout
         assert answer(checkout.prepare()) == value
     checkout.write({"../unrelated/other.c": "int other;"})
     assert checkout.product().state == "cached"
+
+
+def test_files_that_the_build_reaches_by_an_absolute_path_are_followed(checkout, tmp_path):
+    names = ["answer.in", "module.py", "an argument", "in_shell", "in_makefile", "in_ninja", "copied.py"]
+    far = Checkout.of(tmp_path, dict.fromkeys([*names, "unused"], ""), name="far")
+    py_compile.compile(far.root / "module.py")
+    script = f"""
+import shutil, sys
+far = {str(far.root)!r}
+open("src/answer.h", "w").write(open(far + "/answer.in").read())
+sys.path.append(far); import module
+subprocess.run(["cat", far + "/an argument"]), os.system(f"cat <{{far}}/in_shell; make")
+open("build.ninja", "w").write(f"build out: generate {{far}}/in_ninja")
+shutil.copy(far + "/copied.py", "pkg")
+open(far + "/log", "a").close(), open(far + "/log").close(), open("/proc/uptime").close()
+"""
+    checkout.write({"backend.py": BACK_END + script, "Makefile": f"all:\n\tcat {far.root}/in_makefile\n"})
+    for value in (1, 2):
+        far.write({"answer.in": f"#define ANSWER {value}\n"})
+        assert answer(checkout.prepare()) == value
+
+    product = checkout.product()
+    followed = {path for path in load_record(product.site.parent).outside if path.startswith(str(tmp_path))}
+    assert (product.state, followed) == ("cached", {str(far.root / name) for name in names})
 
 
 def test_a_new_header_that_hides_another_rebuilds(checkout):

@@ -3,12 +3,14 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from pytest_sanitize.errors import SanitizeError
 from pytest_sanitize.instrument import cache
+from pytest_sanitize.instrument.backends import absolute_paths
+from pytest_sanitize.instrument.compilers.file_uses import FileUses
 from pytest_sanitize.instrument.compilers.journal import CompilerCall
 from pytest_sanitize.instrument.sources import files, scripts
 from pytest_sanitize.instrument.sources.mirror import Mirror
@@ -19,33 +21,57 @@ _INSTRUMENTED = re.compile(b"|".join([b"-fsanitize=", *(each.symbol for each in 
 _THIN_MEMBERS = re.compile(rb"// {46}(\d+) *`\n")  # The header of an archive's table of names, with the table's size.
 # Above each statement, Cython quotes its line and those around it.
 _QUOTATION = re.compile(r'^ */\* "(.+)":(\d+)\n((?: \*(?: .*)?\n)+)', re.M)
+_IN_SITE = re.compile(r"^[^/]+\.data/(pure|plat)lib/")  # What a wheel has here is installed with its packages.
 _ARROW = "# <<<<<<<<<<<<<<"
 
 
 class BuildInputs:
     """The files that a build read. Access times tell, so make this before anything else reads the mirror."""
 
-    def __init__(self, mirror: Mirror, states: Mapping[str, str], calls: Sequence[CompilerCall]) -> None:
-        self._mirror, self._states, self._calls = mirror, states, calls
+    def __init__(
+        self, mirror: Mirror, states: Mapping[str, str], calls: Sequence[CompilerCall], uses: FileUses
+    ) -> None:
+        self._mirror, self._states, self._calls, self._uses = mirror, states, calls, uses
         self._opened = mirror.files_read(states)
         self._visited = mirror.neighbours_visited()
         self._read = {os.path.realpath(path) for path in {path for call in calls for path in call.read}}
-        prefix = f"{mirror.path}/"
-        self.compiled = {path.removeprefix(prefix) for path in self._read if path.startswith(prefix)}
+        self.compiled = self._names(self._read)
+        self._packed = {name: uses.packed[f"{mirror.path}/{name}"] for name in self._names(uses.packed)}
+        self._used = self._names(os.path.realpath(path) for path in uses.read | uses.written if path.endswith(".py"))
 
-    def inside(self, is_test: Callable[[str], bool], binaries: Collection[str]) -> set[str]:
-        """The names of the inputs in the checkout."""
-        stems = {Path(name).name.partition(".")[0] + ".py" for name in binaries}  # Cython and mypyc compile these.
+    def _names(self, paths: Iterable[str]) -> set[str]:
+        """The names of those paths that lie in the mirror."""
+        prefix = f"{self._mirror.path}/"
+        return {path.removeprefix(prefix) for path in paths if path.startswith(prefix)}
+
+    def inside(
+        self, is_test: Callable[[str], bool], binaries: Collection[str], shipped: Mapping[str, list[str]]
+    ) -> set[str]:
+        """The names of the inputs in the checkout. A `.py` file that was only copied into the wheel is none."""
+        stems = _compiled_modules(binaries)
+        # `site_copy` can renew a file only where `shipped` names its every copy, and nothing else.
+        used = self._used | {
+            name
+            for name, members in self._packed.items()
+            if sorted(_IN_SITE.sub("", member) for member in members) != sorted(shipped.get(name, [])[1:])
+        }
         named = set(re.findall(r"[\w./-]+/[\w.-]+", scripts.top_scripts(self._mirror.root)))
         return {
             name
             for name in self._states
             if name in self.compiled
             or Path(name).name in stems
-            or ((not is_test(name) or name in named) and ".egg-info/" not in name and self._was_read(name))
+            or ((not is_test(name) or name in named) and (name in used or self._was_read(name)))
         }
 
+    def consulted(self, binaries: Collection[str]) -> set[str]:
+        """The wheel's `.py` files that a script of the build also imported or read, other than to compile them."""
+        stems = _compiled_modules(binaries)
+        return {name for name in self._used & self._packed.keys() if Path(name).name not in stems}
+
     def _was_read(self, name: str) -> bool:
+        if ".egg-info/" in name:
+            return False
         # A large file, whose state is its signature, is a link, and that has no access time of its own.
         if self._opened is None or ":" in self._states[name]:
             return files.is_source(name) or not name.endswith(_RUN_OUTPUT)
@@ -54,16 +80,28 @@ class BuildInputs:
     def outside(self, is_test: Callable[[str], bool]) -> set[str]:
         """The paths of the inputs outside the checkout."""
         mirror, ours = self._mirror, f"{cache.cache_root()}/"
-        paths = {path for path in self._read if not path.startswith(ours) and os.path.isfile(path)}
+        read = self._read | self._reached(is_test)
+        paths = {path for path in read if not path.startswith(ours) and os.path.isfile(path)}
         paths.update(map(str, scripts.files_named_outside(mirror.root)))
         copies = mirror.neighbour_copies
-        paths.update(str(copies[copy]) for copy in copies if files.is_source(copy) or copy in self._read)
+        paths.update(str(copies[copy]) for copy in copies if files.is_source(copy) or copy in read)
         # Another program may have read these: a Fortran compiler, a generator, or a script that copies sources.
         for place in map(Path.resolve, self._visited):
             names = filter(files.is_source, files.list_sources(place).files)
             sources = (place / name for name in names if not is_test(name))
             paths.update(str(path) for path in (place, *sources) if path.is_file() and not str(path).startswith(ours))
         return paths
+
+    def _reached(self, is_test: Callable[[str], bool]) -> set[str]:
+        """The real paths of the files that programs other than the compilers are known to have used."""
+        mirror, prefix = self._mirror, f"{self._mirror.path}/"
+        scripts = (name for name in self._states if name.endswith(absolute_paths.RECIPES) and self._was_read(name))
+        recipes = {*(mirror.path / name for name in scripts), *(Path(call.cwd, "build.ninja") for call in self._calls)}
+        paths = absolute_paths.files_used(self._uses, recipes)
+        # The mirror's links lead to large files, which `inside` follows, and to folders of data.
+        names = {path: os.path.normpath(path).removeprefix(prefix) for path in paths}
+        is_known = (path for path, name in names.items() if name in self._states or (name[0] != "/" and is_test(name)))
+        return set(map(os.path.realpath, paths.difference(is_known)))
 
     def plain_libraries(self) -> set[str]:
         """Objects and archives of the user's that were linked in as they were, with no sanitizer."""
@@ -117,6 +155,11 @@ class BuildInputs:
 
     def _text(self, name: str) -> str:
         return (self._mirror.path / name).read_text(encoding="ascii", errors="ignore")
+
+
+def _compiled_modules(binaries: Collection[str]) -> set[str]:
+    """The base names of the `.py` files from which Cython or mypyc would make these binaries."""
+    return {Path(name).name.partition(".")[0] + ".py" for name in binaries}
 
 
 def _holds_instrumented_code(path: Path) -> bool:

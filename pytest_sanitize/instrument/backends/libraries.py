@@ -13,7 +13,7 @@ from pytest_sanitize.errors import SanitizeError
 from pytest_sanitize.instrument import cache
 from pytest_sanitize.instrument.backends import cmake, meson, records
 from pytest_sanitize.instrument.backends.inputs import BuildInputs
-from pytest_sanitize.instrument.compilers import journal
+from pytest_sanitize.instrument.compilers import file_uses, journal
 from pytest_sanitize.instrument.compilers.flags import compile_flags
 from pytest_sanitize.instrument.compilers.wrapper import CompilerWrapper
 from pytest_sanitize.instrument.elf import binaries
@@ -111,13 +111,15 @@ class _Library:
         if request.mode is BuildMode.ALWAYS:
             cache.remove(wrappers / "objects")
         states = mirror.create(self.listing, vendored_binaries(self.listing, self.released))
+        file_uses.start_afresh(wrappers)
         salt = cache.digest([name for name in self.listing.files if name.endswith(files.HEADERS)])
         env = self.compiler.install(wrappers, (mirror.top, mirror.real_top), salt)
         env.update(PATH=cmake.search_path(env["PATH"]), DESTDIR=str(stage), GIT_CEILING_DIRECTORIES=str(self.workspace))
         remedy = "fix the error above; --sanitize-configure passes options to the library's build system"
         for what, command in _steps(mirror.path, prefix, env, request):
             log.run(f"{what} {self.name}", command, mirror.path, env, remedy)
-        read = BuildInputs(mirror, states, journal.read_journal(wrappers)).outside(lambda name: False)
+        inputs = BuildInputs(mirror, states, journal.read_journal(wrappers), file_uses.read_uses(wrappers))
+        read = inputs.outside(lambda name: False)
         cache.store(entry / "outside.json", {path: [cache.signature(path), files.file_hash(path)] for path in read})
         if (staged := stage / prefix.relative_to("/")).is_dir():
             shutil.copytree(staged, prefix, symlinks=True, dirs_exist_ok=True)

@@ -16,7 +16,7 @@ from pytest_sanitize.instrument import cache
 from pytest_sanitize.instrument.backends import pep517, records, site_copy
 from pytest_sanitize.instrument.backends.inputs import BuildInputs
 from pytest_sanitize.instrument.backends.records import BuildJob, BuildRecord
-from pytest_sanitize.instrument.compilers import fallback_flags, journal, wrapper
+from pytest_sanitize.instrument.compilers import fallback_flags, file_uses, journal, wrapper
 from pytest_sanitize.instrument.elf import binaries, languages
 from pytest_sanitize.instrument.process import BuildLog, error_excerpt
 from pytest_sanitize.instrument.products import BinaryKind, ProjectBinary
@@ -82,7 +82,7 @@ class _Build:
         except SanitizeError as raised:
             error = raised
         calls = journal.read_journal(self.wrappers)
-        inputs = BuildInputs(mirror, self.states, calls)
+        inputs = BuildInputs(mirror, self.states, calls, file_uses.read_uses(self.wrappers))
         _log.debug(
             "of %d compiler calls, these failed: %s", len(calls), [call.command for call in calls if call.status]
         )
@@ -122,6 +122,7 @@ class _Build:
         if request.mode is BuildMode.ALWAYS:
             cache.remove(self.wrappers / "objects")
         temporary.mkdir()
+        file_uses.start_afresh(self.wrappers)
         # A new header can hide another of its name, and no kept object would know.
         salt = cache.digest([name for name in (*job.listing.files, *mirror.neighbour_copies) if name.endswith(HEADERS)])
         compiler = wrapper.CompilerWrapper(job.toolchain, request.tools, [*flags, *request.flags], request.prefixes)
@@ -147,16 +148,18 @@ class _Build:
         shipped = site_copy.shipped_files(entry / "site", states)
         found = _checked_binaries(job, entry, shipped)
         read_inside, read_outside, compiled = (
-            read.inside(job.is_test, found),
+            read.inside(job.is_test, found, shipped),
             read.outside(job.is_test),
             set(read.compiled),
         )
+        consulted = read.consulted(found)
         uninstrumented = read.plain_libraries() if job.request.toolset.with_runtime else set()
         if not job.project.dependency:
             read_inside |= read.cython_sources()
         if previous:  # A build system that had less to do also read less.
             read_inside.update(previous.inputs)
             read_outside.update(previous.outside)
+            consulted.update(previous.consulted)
             compiled.update(previous.generated)
             uninstrumented.update(previous.plain)
         inputs = {name: state for name, state in states.items() if name in read_inside}
@@ -168,6 +171,7 @@ class _Build:
             digest=cache.digest(job.recipe, variables, contents, sorted(map(file_hash, read_outside))),
             names=records.names_state(job, inputs),
             inputs=inputs,
+            consulted=sorted(consulted),
             outside={path: self._signature(path) for path in sorted(read_outside)},
             watched=watched,
             variables=variables,
@@ -200,7 +204,7 @@ def _can_keep_generated(job: BuildJob, previous: BuildRecord, finished: int) -> 
     def build_system_notices(name: str) -> bool:
         path = job.project.root / name
         is_source = name.endswith((*UNITS, *HEADERS, ".pyx", ".rs")) or (
-            name.endswith(".py") and name in previous.shipped
+            name.endswith(".py") and name in previous.shipped and name not in previous.consulted
         )
         # They go by modification time. An update gives the mirror's copies a new one; a file outside needs its own.
         return is_source and path.exists() and (name in previous.inputs or path.stat().st_mtime_ns > finished)

@@ -55,6 +55,7 @@ class BuildRecord:
     digest: str
     names: str  # A digest of the names of all sources: a new one may be picked up by a glob.
     inputs: dict[str, str]  # The sources that the build read, and their states.
+    consulted: list[str]  # The package's Python files among them that a build script imported or read.
     outside: dict[str, str | None]  # Files from outside the checkout that it read, and their signatures.
     watched: list[str]  # Environment variables that the build scripts name.
     variables: str  # A digest of their values.

@@ -1,4 +1,4 @@
-"""Brings an unpacked wheel up to date with files whose edits rebuild nothing, such as tests inside the package."""
+"""Brings an unpacked wheel up to date with files whose edits rebuild nothing, such as modules that were only copied."""
 
 import operator
 import os

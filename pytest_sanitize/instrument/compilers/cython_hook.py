@@ -1,4 +1,4 @@
-"""Makes Cython check each index that `boundscheck=False` leaves unchecked. A build runs this as its `sitecustomize`.
+"""Makes Cython check each index that `boundscheck=False` leaves unchecked.
 
 Cython's own check raises an IndexError, which a `noexcept` function or a test can swallow, and which looks like one
 that the code raises anyway. So the directive stays as it is, and the generated C gets a check that aborts.
@@ -8,7 +8,6 @@ Every Python of the build runs this file, so it imports nothing of ours.
 
 from __future__ import annotations
 
-import os
 import sys
 
 TYPE_CHECKING = False
@@ -143,17 +142,5 @@ class _Finder:
         return spec
 
 
-def _run_hidden_sitecustomize() -> None:
-    """Runs the interpreter's own `sitecustomize`, if it has one."""
-    from importlib.machinery import PathFinder
-
-    others = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
-    if (spec := PathFinder.find_spec(__name__, others)) and spec.loader:
-        from importlib.util import module_from_spec
-
-        spec.loader.exec_module(module_from_spec(spec))
-
-
-if __name__ == "sitecustomize":
+def install() -> None:
     sys.meta_path.insert(0, _Finder())
-    _run_hidden_sitecustomize()

@@ -22,7 +22,9 @@ from pytest_sanitize.tools.registry import ALL_TOOLS, ToolSet
 _log = debug_log.get_logger(__name__)
 DRIVER = Path(__file__).with_name("driver.py")
 PYTHON_HOOKS = "python-hooks"  # The folder that the wrapper puts on PYTHONPATH.
+_STARTUP_HOOK = Path(__file__).with_name("startup_hook.py")
 _CYTHON_HOOK = Path(__file__).with_name("cython_hook.py")
+_FILE_HOOK = Path(__file__).with_name("file_hook.py")
 _RUST_DRIVER = Path(__file__).with_name("rust_driver.py")
 _START = "import sys; sys.path.append({!a}); import {} as driver; sys.exit(driver.main(*sys.argv[1:3], sys.argv[3:]))"
 # The variables by which builds find a library, and its folders for each. `bin` has scripts such as `xml2-config`.
@@ -92,7 +94,8 @@ class CompilerWrapper:
     def key(self) -> str:
         """A digest of all that decides what the wrapped compiler makes. Nothing is reused once it has changed."""
         compilers = [cache.signature(command[0]) for command in self._settings["compilers"].values() if command]
-        return cache.digest(self._settings, compilers, *map(Path.read_bytes, (DRIVER, _RUST_DRIVER, _CYTHON_HOOK)))
+        programs = (DRIVER, _RUST_DRIVER, _CYTHON_HOOK, _FILE_HOOK)
+        return cache.digest(self._settings, compilers, *map(Path.read_bytes, programs))
 
     def install(
         self, directory: Path, mirror: tuple[Path, Path] | None = None, salt: str | None = None, program: str = ""
@@ -100,8 +103,8 @@ class CompilerWrapper:
         """Writes the wrapper's scripts into `directory`, and returns the whole environment for a build.
 
         `mirror` is a copy of sources and its original, which debug information names in place of the copy. With `salt`,
-        objects are kept for later builds with the same salt, and every call is entered in the journal. `program`
-        is a module of this package to run in place of `driver`.
+        objects are kept for later builds with the same salt, every call is entered in the journal, and Python notes the
+        files that it opens. `program` is a module of this package to run in place of `driver`.
         """
         programs, family = directory / "bin", self.toolchain.family
         for folder in (programs, directory / "objects"):
@@ -121,10 +124,10 @@ class CompilerWrapper:
         for variable, folders in _SEARCH_PATHS.items() if self._prefixes else ():
             ours = [str(prefix / folder) for prefix in self._prefixes for folder in folders]
             environment[variable] = os.pathsep.join(filter(None, [*ours, environment.get(variable)]))
+        if hooks := [hook for hook, wanted in ((_CYTHON_HOOK, settings["marks"]), (_FILE_HOOK, salt)) if wanted]:
+            folder = _write_hooks(directory / PYTHON_HOOKS, hooks)
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), environment.get("PYTHONPATH")]))
         if settings["marks"]:
-            (hooks := directory / PYTHON_HOOKS).mkdir(exist_ok=True)
-            _update(hooks / "sitecustomize.py", _CYTHON_HOOK.read_bytes())
-            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(hooks), environment.get("PYTHONPATH")]))
             environment["CYTHON_CACHE_DIR"] = str(directory / "cython")  # Checked output must not mix with plain.
         environment.update(rust.variables(programs / "rustc-wrapper", (mirror[0] if mirror else directory) / "_cargo"))
         named = {"CC": family, "CXX": CXX_NAMES[family], "STRIP": "strip"}
@@ -162,6 +165,14 @@ class CompilerWrapper:
                 _update(programs / name, os.fsencode(f'#!/bin/sh\nexec {start} fortran "$@"\n'))
         for name in ("strip", "llvm-strip", f"llvm-strip-{toolchain.major}", f"{triplet}-strip"):
             _update(programs / name, _STRIP.encode())
+
+
+def _write_hooks(folder: Path, hooks: Sequence[Path]) -> Path:
+    folder.mkdir(exist_ok=True)
+    _update(folder / "sitecustomize.py", _STARTUP_HOOK.read_bytes())
+    for hook in hooks:
+        _update(folder / f"_sanitize_{hook.name}", hook.read_bytes())
+    return folder
 
 
 def _update(path: Path, content: bytes) -> None:
