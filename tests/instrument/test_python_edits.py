@@ -1,5 +1,6 @@
 """An edit of a Python file that the build only copied renews the copy. After any other use, it rebuilds."""
 
+import os
 import re
 
 from support.projects import BACK_END, PLAIN, SOURCES, Checkout, answer, setup_script
@@ -56,6 +57,17 @@ def test_an_edit_of_a_copied_file_reaches_the_wheel_with_no_build(tmp_path):
     checkout.write({"src/answer.h": "#define ANSWER 43\n"})
     assert (checkout.product().site / "pkg/sub/__init__.py").read_text() == "NEW = 1"
     checkout.write({"pkg/sub/__init__.py": "NEW = 2"})
+    assert checkout.product().state == "cached"
+
+
+def test_asking_git_for_the_version_makes_no_input(tmp_path):
+    version = "subprocess.run(['git', 'describe', '--always', '--dirty'], check=True)\n"
+    checkout = Checkout.of(tmp_path, {**PLAIN, "backend.py": BACK_END + version, **modules("copied")})
+    os.utime(checkout.root / "pkg/copied.py", (1e9, 1e9))  # git reads a file that is as new as its index.
+    for command in ("init", "add .", "commit -m first"):
+        checkout.git(*command.split())
+    checkout.prepare()
+    checkout.write({"pkg/copied.py": "EDITED = True"})
     assert checkout.product().state == "cached"
 
 

@@ -3,6 +3,7 @@
 import marshal
 import os
 import shlex
+import shutil
 import sys
 import sysconfig
 from collections.abc import Sequence
@@ -36,6 +37,9 @@ _SEARCH_PATHS = {
     "CMAKE_PREFIX_PATH": [""],
     "PATH": ["bin"],
 }
+# A copy has a new inode and change time. To tell a version plugin whether the tree is dirty, git would read every file,
+# and so make it an input. setuptools-scm removes the variables that could hold these settings.
+_GIT = '#!/bin/sh\nPATH={}\nexec git -c core.checkStat=minimal -c core.trustctime=false "$@"\n'
 _STRIP = """#!/bin/sh
 # Strips nothing, so that reports have lines.
 while [ $# -gt 0 ]; do
@@ -119,6 +123,8 @@ class CompilerWrapper:
         cache.remove(directory / "__pycache__")
         start = _START.format(str(Path(__file__).parents[3] if program else directory), program or "driver")
         self._write_scripts(programs, start)
+        if mirror and shutil.which("git"):
+            _update(programs / "git", os.fsencode(_GIT.format(shlex.quote(os.pathsep.join(os.get_exec_path())))))
 
         environment = clean_environment()
         for variable, folders in _SEARCH_PATHS.items() if self._prefixes else ():
