@@ -85,10 +85,11 @@ class Past:
             return ()
         before, clean = episode.before, episode.clean
         luck = fixed.luck(before, clean)
-        evidence = (
-            f"failed {_share(before)} before; {counted(clean.runs, 'clean run')} since "
-            f"would happen by luck {percent(luck) if luck >= 0.001 else 'less than 0.1%'} of the time"
-        )
+        meaning = f"would happen by luck {percent(luck) if luck >= 0.001 else 'less than 0.1%'} of the time"
+        if luck >= 1:  # No clean run was in the kind of process where it failed.
+            where = "new processes" if before.fresh_failures else "a shared worker"
+            meaning = f"cannot show a fix, as it failed only in {where}"
+        evidence = f"failed {_share(before)} before; {counted(clean.runs, 'clean run')} since {meaning}"
         if episode.fixed:
             return (f"fixed: {evidence}",)
         more = self.runs_needed()

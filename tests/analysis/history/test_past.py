@@ -90,7 +90,10 @@ def test_no_number_of_passes_fixes_code_that_has_not_changed(story):
 
 def test_repeats_in_a_shared_worker_cannot_clear_a_failure_of_new_processes(story):
     story.run("a", fresh=(3, 10))
-    assert story.run("b", shared=(0, 5000)).endswith("each in a new process")
+    assert story.run("b", shared=(0, 5000)) == (
+        "failed 3 of 10 before; 5,000 clean runs since cannot show a fix, as it failed only in new processes; "
+        "about 12 more are needed for 95%, each in a new process"
+    )
     past = story.past("b")
     assert past.marker is Verdict.FLAKY and past.needs_fresh_runs
     assert story.run("b", fresh=(0, past.runs_needed())).startswith("fixed: ")
@@ -98,7 +101,7 @@ def test_repeats_in_a_shared_worker_cannot_clear_a_failure_of_new_processes(stor
 
 def test_new_processes_cannot_clear_a_failure_of_shared_workers(story):
     story.run("a", shared=(5, 50), fresh=(0, 6))
-    story.run("b", fresh=(0, 5000))
+    assert "cannot show a fix, as it failed only in a shared worker;" in story.run("b", fresh=(0, 5000))
     assert story.past("b").marker is Verdict.FLAKY and not story.past("b").needs_fresh_runs
 
 
