@@ -5,6 +5,7 @@ kinds.json lists the kinds by category, and the worst category first.
 
 import functools
 import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +31,17 @@ def explanation(kind: str) -> tuple[str, str]:
 
 def category(kind: str) -> Category:
     return _describe(kind)[0]
+
+
+def unknown_kind_notes(ignored: Iterable[str]) -> Iterator[str]:
+    """A warning for each ignored kind that is not listed. It is no error, because a newer tool may report that kind."""
+    for kind in ignored:
+        if explanation(kind) is _UNKNOWN or kind == "param-overlap":
+            from difflib import get_close_matches
+
+            known = {*_descriptions(), "memcpy-param-overlap"} - {"param-overlap"}
+            (nearest,) = get_close_matches(kind, known, n=1, cutoff=0)
+            yield f"warning: {kind} is no known kind, so ignoring it may do nothing; the nearest is {nearest}"
 
 
 def _describe(kind: str) -> _Description:

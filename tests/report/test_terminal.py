@@ -22,7 +22,7 @@ from support.reports import (
 
 from pytest_sanitize.model import Binary, FailureCount, Finding, Frame, Location, Report, Role, Run, Stack, Verdict
 from pytest_sanitize.report import terminal
-from pytest_sanitize.report.kinds import explanation
+from pytest_sanitize.report.kinds import explanation, unknown_kind_notes
 from pytest_sanitize.report.lines import plain, show
 from pytest_sanitize.wording import percent
 
@@ -186,6 +186,11 @@ def test_verdicts(result, expected):
 @pytest.mark.parametrize(("rate", "text"), [(0, "0%"), (3.7e-6, "0.00037%"), (0.5428, "54%"), (0.9975, "99.75%")])
 def test_a_rate_is_never_rounded_to_certainty(rate, text):
     assert percent(rate) == text
+
+
+def test_only_an_ignored_kind_that_is_not_listed_gets_a_warning_with_the_nearest():
+    notes = unknown_kind_notes(["segv", "memory-leaks", "strcat-param-overlap", "use-after-free", "param-overlap"])
+    assert [note.split()[-1] for note in notes] == ["memory-leak", "heap-use-after-free", "memcpy-param-overlap"]
 
 
 def test_the_summary_has_what_no_failure_shows():

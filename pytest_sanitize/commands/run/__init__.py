@@ -21,7 +21,7 @@ from pytest_sanitize.analysis.symbols.resolver import Resolver
 from pytest_sanitize.errors import SanitizeError
 from pytest_sanitize.instrument.elf.abi import abi_note
 from pytest_sanitize.model import Finding, Frame, Leaks, Outcome, Report, Run, TestResult, Verdict
-from pytest_sanitize.report import files, terminal
+from pytest_sanitize.report import files, kinds, terminal
 from pytest_sanitize.report.lines import show
 from pytest_sanitize.settings import Settings, parse_duration, parse_suppression, parse_tools
 from pytest_sanitize.tools.reports import is_fatal
@@ -89,7 +89,7 @@ def run(options: argparse.Namespace) -> int:
         job=name,
         started=started,
         duration=seconds,
-        notes=(*monitored.notes, *notes),
+        notes=(*monitored.notes, *notes, *kinds.unknown_kind_notes(filter(None, settings.ignore))),
         selected=1,
     )
     why_none = f"the command ran no code that was compiled for {settings.toolset}"
