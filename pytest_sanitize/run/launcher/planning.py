@@ -132,6 +132,10 @@ def make_plan(call: Call, settings: Settings, directory: Path, python: Path | No
     notes = [*instrumented.notes, *narrowing, *limits(settings.toolset, instrumented.toolchain)]
     if settings.toolset.leak_check and not settings.checks_leaks:
         notes.append("warning: leaks were not checked, since an option switches that off")
+    if settings.ignore:
+        from pytest_sanitize.report.kinds import unknown_kind_notes
+
+        notes += unknown_kind_notes(settings.ignore)
     if settings.toolset.counts_references:
         from pytest_sanitize.instrument.immortal import immortal_notes
 

@@ -38,10 +38,11 @@ def test_markers(suite):
 
 def test_a_test_that_an_ignored_kind_killed_does_not_pass(suite):
     result = suite.write(TWO_DEFECTS).run(
-        "asan,ubsan", "--sanitize-ignore=signed-integer-overflow,heap-buffer-overflow"
+        "asan,ubsan", "--sanitize-ignore=signed-integer-overflow,heap-buffer-overflow,sgev"
     )
     assert (result.status, result.not_passed) == (0, {"test_crash": "xfailed"})
     assert "ignoring signed-integer-overflow, heap-buffer-overflow" in result.output
+    assert "sgev is no known kind, so ignoring it may do nothing; the nearest is segv" in result.output
 
 
 @pytest.mark.parametrize("family", ["gcc", "clang"])
