@@ -103,7 +103,8 @@ def test_a_header_beside_the_project_is_found_and_followed(checkout):
 
 def test_a_source_beside_the_project_that_no_compiler_opens_is_followed(checkout):
     generator = "open('src/answer.h', 'w').write(open(os.path.join(os.pardir, 'shared', 'answer.in')).read())\n"
-    checkout.write({"backend.py": BACK_END + generator, "../unrelated/other.c": ""})
+    probe = "os.system('cd $TMPDIR && touch probe.c && cc -c probe.c')\n"
+    checkout.write({"backend.py": BACK_END + generator + probe, "../unrelated/other.c": ""})
     for value in (1, 2):
         checkout.write({"../shared/answer.in": f"#define ANSWER {value}\n"})
         assert answer(checkout.prepare()) == value

@@ -140,13 +140,24 @@ def _gets_checks(source: str, language: str) -> bool:
     return source.endswith(SOURCES) and (language == "c++" or not source.endswith(".c"))
 
 
+def _files_named(name: str, folder: str) -> list[str]:
+    """The paths of that name below a folder. `os.walk` would follow links, and so mark every neighbour as visited."""
+    try:
+        entries = list(os.scandir(folder))
+    except OSError:
+        return []
+    below = (entry.path for entry in entries if entry.is_dir(follow_symlinks=False))
+    found = [entry.path for entry in entries if entry.name == name]
+    return found + [path for each in below for path in _files_named(name, each)]
+
+
 def _paths_of_copies(sources: list[str], roots: tuple[str, ...]) -> list[str]:
     """Flags that make debug information name the original of a source that was copied to TMPDIR, as by `f2py -c`."""
     flags = []
     for source in sources if roots and os.environ.get("TMPDIR") else ():
         path, name = os.path.abspath(source), os.path.basename(source)
         if path.startswith(os.environ["TMPDIR"]) and not path.startswith(roots):
-            namesakes = (os.path.join(folder, name) for folder, _, files in os.walk(roots[0]) if name in files)
+            namesakes = _files_named(name, roots[0])
             flags += [f"-fdebug-prefix-map={source}={each}" for each in namesakes if _read(each) == _read(path)][:1]
     return flags
 
