@@ -15,7 +15,8 @@ def _before_collection(phase: str, details: dict[str, int]) -> None:
 def _list_all(listing: Callable[..., list[Any]], *arguments: Any, **keywords: Any) -> list[Any]:
     gc.unfreeze()
     found = listing(*arguments, **keywords)
-    return [each for each in found if each is not arguments]  # This call's own tuple is no referrer of the test's.
+    # The tuple of this call's own arguments is no referrer of the test's.
+    return [each for each in found if each is not arguments] if arguments else found
 
 
 @contextmanager
