@@ -50,9 +50,13 @@ def _bypass_ctypes(module: ModuleType) -> None:
         module.separate_ctypes_buffers(kind)
         kinds += type.__subclasses__(kind)
 
+    old_blocks: list[object] = []  # Held so that no leak check takes them for lost.
+
     def resize(value: object, size: int, /) -> None:
-        if issubclass(type(value), bases):
-            module.restore_ctypes_buffer(value)
+        from operator import index
+
+        if issubclass(type(value), bases) and index(size) > ctypes.sizeof(value):
+            old_blocks.extend(filter(None, [module.restore_ctypes_buffer(value)]))
         usual_resize(value, size)
 
     ctypes.resize = vars(sys.modules["_ctypes"])["resize"] = resize

@@ -9,7 +9,7 @@ from pytest_sanitize.instrument.backends.records import load_record
 
 # Each line uses the module that it names, after setuptools has copied the package to `lib`.
 USES = """
-import os, shutil, subprocess, sys, zipfile
+import os, pickle, shutil, subprocess, sys, zipfile
 from setuptools.command.build_ext import build_ext
 def run(self, original=build_ext.run):
     lib = self.build_lib
@@ -21,6 +21,9 @@ def run(self, original=build_ext.run):
     subprocess.run([sys.executable, "-I", "pkg/isolated.py"], check=True)
     shutil.copy2(f"{lib}/pkg/deleted_copy.py", "table.inc"), os.system("cat table.inc; rm table.inc")
     shutil.copy2("pkg/renewed_copy.py", "a.inc"), os.system("cat a.inc"), shutil.copy2("pkg/renewed_copy.py", "a.inc")
+    os.system(f"cat {lib}/pkg/reset_copy.py"), shutil.copystat("pkg/reset_copy.py", f"{lib}/pkg/reset_copy.py")
+    shutil.copy("pkg/compressed.py", "z.py"), subprocess.run(["gzip", "z.py"], check=True)
+    assert pickle.loads(pickle.dumps(open)) is open
     os.link("pkg/linked.py", "link.py"), shutil.copy("link.py", f"{lib}/pkg/link.py")
     shutil.copy("pkg/twice.py", f"{lib}/pkg/again.py")
     shutil.copyfile("pkg/overwriting.py", f"{lib}/pkg/overwritten.py")

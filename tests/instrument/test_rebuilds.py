@@ -114,16 +114,18 @@ def test_a_source_beside_the_project_that_no_compiler_opens_is_followed(checkout
 
 def test_files_that_the_build_reaches_by_an_absolute_path_are_followed(checkout, tmp_path):
     names = ["answer.in", "module.py", "an argument", "in_shell", "in_makefile", "in_ninja", "copied.py"]
+    names += ["joined", "in_cwd", "table.db"]
     far = Checkout.of(tmp_path, dict.fromkeys([*names, "unused"], ""), name="far")
     py_compile.compile(far.root / "module.py")
     script = f"""
-import shutil, sys
+import shutil, sqlite3, sys
 far = {str(far.root)!r}
 open("src/answer.h", "w").write(open(far + "/answer.in").read())
 sys.path.append(far); import module
 subprocess.run(["cat", far + "/an argument"]), os.system(f"cat <{{far}}/in_shell; make")
 open("build.ninja", "w").write(f"build out: generate {{far}}/in_ninja")
-shutil.copy(far + "/copied.py", "pkg")
+shutil.copy(far + "/copied.py", "pkg"), sqlite3.connect(far + "/table.db")
+subprocess.run(["sed", "-f" + far + "/joined", "in_cwd"], cwd=far, check=True)
 open(far + "/log", "a").close(), open(far + "/log").close(), open("/proc/uptime").close()
 """
     checkout.write({"backend.py": BACK_END + script, "Makefile": f"all:\n\tcat {far.root}/in_makefile\n"})

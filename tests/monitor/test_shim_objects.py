@@ -52,8 +52,14 @@ def test_clean_ctypes():
     assert number.value == 1 and ctypes.pointer(Pair(1, 2))[0].y == 2
     for sizes in ([8], [32], [8, 32, 16]):
         text = ctypes.create_string_buffer(b"abc")
+        older = ctypes.cast(text, ctypes.c_char_p)
         for size in sizes: ctypes.resize(text, size)
+        assert older.value == b"abc"
         assert ctypes.string_at(text, size) == b"abc".ljust(size, b"\\0")
+    older = ctypes.pointer(number)
+    with pytest.raises(ValueError): ctypes.resize(number, 1)
+    older[0] = 2
+    assert number.value == 2
     with pytest.raises(TypeError): ctypes.resize(b"", 8)
 
 def test_clean_numpy():

@@ -13,7 +13,8 @@ from pytest_sanitize.instrument.compilers.file_uses import FileUses
 
 RECIPES = ("Makefile", "makefile", ".mk", "CMakeLists.txt", ".cmake", "meson.build", ".sh")
 _QUOTED = re.compile(r"""(?<=["'])/[^"'\n]+""")
-_BARE = re.compile(r"""(?<![\w./)}])/(?:[$\\] |[^\s"'`:;,|&<>()])+""")  # ninja and the shell escape a space.
+# A path may be joined to an option of one letter. ninja and the shell escape a space.
+_BARE = re.compile(r"""(?:(?<![\w./)}])|(?<=(?<!\S)-[A-Za-z]))/(?:[$\\] |[^\s"'`:;,|&<>()])+""")
 _NO_FILES = re.compile(r"/(proc|sys|dev(?!/shm/))/")
 _TOOLS = re.compile(r"^(/usr)?/s?bin/|/(site|dist)-packages/|/share/cmake[^/]*/")
 

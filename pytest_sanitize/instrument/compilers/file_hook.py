@@ -59,11 +59,27 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
         _note_path(use, path)
     elif event == "os.rename":
         _note_path("written", arguments[1])
+    elif event == "sqlite3.connect":  # It opens the file in C.
+        _note_path("read", arguments[0])
+    elif event == "os.utime":  # That may erase the sign of a read.
+        _note_if_read(arguments[0])
     elif event in _STARTING:
         command = arguments[_STARTING[event]]
         for word in command if isinstance(command, (list, tuple)) else [command]:
-            if isinstance(word, (str, bytes, os.PathLike)) and "/" in (text := os.fsdecode(word)):
+            if isinstance(word, (str, bytes, os.PathLike)) and "/" in (text := _from_folder(word, event, arguments)):
                 _note("passed", text.replace("\0", ""))
+
+
+def _from_folder(word: Any, event: str, arguments: tuple[Any, ...]) -> str:
+    """A command's word, or the path of the file that it names in the folder where the command is to run."""
+    folder = arguments[2] if event == "subprocess.Popen" else None
+    path = os.path.join(os.fsdecode(folder or ""), os.fsdecode(word))
+    return path if os.path.isfile(path) else os.fsdecode(word)
+
+
+def _note_if_read(path: Any) -> None:
+    if (origin := _origin(path)) and (status := os.stat(path)).st_nlink > 1 and status.st_atime_ns:
+        _note("read", origin)
 
 
 def _origin(path: Any) -> str | None:
@@ -93,24 +109,37 @@ def _open_copy(path: Any, origin: str) -> Any:
     stream = _real_open(path, "wb")
     try:
         status = os.fstat(stream.fileno())
+        os.utime(path, ns=(0, status.st_mtime_ns))
         if status.st_nlink == 1 or overwritten != origin:
             os.link(path, f"{_COPIES}/{status.st_ino}")
             os.symlink(origin, f"{_COPIES}/{status.st_ino}.origin")
-        os.utime(path, ns=(0, status.st_mtime_ns))
     except OSError:
         _note("read", origin)
     return stream
 
 
+def _is_for_back_end(frame: Any) -> bool:
+    """Whether an installed package asked for a copy. The project's own scripts may mind the hard link, as gzip does."""
+    while frame.f_back and frame.f_globals.get("__name__") == "shutil":
+        frame = frame.f_back
+    return "-packages/" in frame.f_code.co_filename or "/distutils/" in frame.f_code.co_filename
+
+
 class _Open:
     """Stands in for `open`. Unlike a function, and like the real one, it does not become a method in a class."""
+
+    __module__, __wrapped__ = "io", _real_open
+
+    def __reduce__(self) -> str:
+        return "open"
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         if args[1:2] in (("rb",), ("wb",)) and (caller := sys._getframe().f_back):
             while caller.f_back and caller.f_globals.get("__name__") in ("pathlib", "pathlib._local"):
                 caller = caller.f_back
             function, (path, mode) = f".{caller.f_globals.get('__name__')}.{caller.f_code.co_name}", args[:2]
-            if function.endswith(_COPYING) and (origin := _origin(caller.f_locals.get("src"))):
+            is_copying = function.endswith(_COPYING) and _is_for_back_end(caller)
+            if is_copying and (origin := _origin(caller.f_locals.get("src"))):
                 return _open_unseen(path) if mode == "rb" else _open_copy(path, origin)
             if function.endswith(_PACKING) and mode == "rb" and (origin := _origin(path)):
                 _note("packed", origin, os.fsdecode(caller.f_locals.get("arcname") or path))

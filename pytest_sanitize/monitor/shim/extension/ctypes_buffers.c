@@ -30,13 +30,14 @@ PyObject *separate_ctypes_buffers(PyObject *module, PyObject *class) {
     Py_RETURN_NONE;
 }
 
-/* Takes an instance of such a class, and moves its value back. `ctypes.resize` counts on the room in the field. */
+/* Takes an instance of such a class, and moves its value back, since `ctypes.resize` counts on the room in the field.
+ * Returns None, or a capsule of the old block. That is never freed, since older pointers would have stayed valid. */
 PyObject *restore_ctypes_buffer(PyObject *module, PyObject *object) {
     struct data_object *data = (void *)object;
     if (data->buffer != data->field.bytes && data->field.bytes[0] && data->size <= (Py_ssize_t)sizeof data->field) {
         char *block = data->buffer;
         data->buffer = memcpy(data->field.bytes, block, data->size);
-        PyMem_Free(block);
+        return PyCapsule_New(block, NULL, NULL);
     }
     Py_RETURN_NONE;
 }
