@@ -16,7 +16,7 @@ from pytest_sanitize.monitor import startup
 from pytest_sanitize.monitor.shim.calls import Shim
 from pytest_sanitize.parse.reader import CALLEE
 
-_RULES = {
+_RULES = {  # shim/system_errors.c keeps only the errors that have some of these words.
     "missing-exception": re.compile(r"(returned NULL|failed|^error return) without (\w+ing an (exception|error)|exc)"),
     "stray-exception": re.compile(r"(returned a result|succeeded) with an (exception|error) set|raised unreported exc"),
 }

@@ -241,7 +241,16 @@ def test_a_broken_rule_of_the_api_is_a_finding_without_injection(suite):
         def test_missing():
             bugs.no_exception(0)
 
+        def test_harmless_errors_are_let_go():
+            import gc
+            for message in ("harmless", 1, None) * 10:
+                with pytest.raises(SystemError):
+                    raise SystemError(*filter(None, [message]))
+            gc.collect()
+            assert sum(type(each) is SystemError for each in gc.get_objects()) <= 1
+
         def test_stray_and_caught():
+            list(map(SystemError, ["harmless"] * 20))  # After a loop, CPython would not check the call's result.
             with pytest.raises(Exception):
                 bugs.with_exception(0)
 
@@ -255,7 +264,7 @@ def test_a_broken_rule_of_the_api_is_a_finding_without_injection(suite):
     result = suite.run("none", "test_rules.py")
     assert result.places("test_missing") == [("missing-exception", line("no_exception"))], result
     assert result.places("test_stray_and_caught") == [("stray-exception", line("with_exception"))]
-    assert result.outcomes["test_of_other_code"] == "passed"
+    assert result.outcomes["test_of_other_code"] == result.outcomes["test_harmless_errors_are_let_go"] == "passed"
     assert result.findings("test_missing")[0]["count"] == 2  # Once at import.
     assert not any(each["injected"] for each in result.findings())
 
