@@ -18,12 +18,16 @@ static unsigned char *blocks, *regions;
 static size_t code_end;
 static char path[MAX_PATH + 2 * MAX_ID + 16];
 
-void __sanitizer_cov_trace_pc(void) {
+/* A needless write would make threads contend for the cache line. The usual path takes no jump. */
+static inline void mark(unsigned char *byte) {
+    if (__builtin_expect(!*byte, 0)) *byte = 1;
+}
+
+__attribute__((aligned(64))) void __sanitizer_cov_trace_pc(void) {
     size_t offset = (const char *)__builtin_return_address(0) - (const char *)&__ehdr_start;
-    if (offset >= code_end) return;
-    /* A write would make threads contend for the cache line. */
-    if (!blocks[offset / BYTES_PER_BLOCK]) blocks[offset / BYTES_PER_BLOCK] = 1;
-    if (!regions[offset / BYTES_PER_REGION]) regions[offset / BYTES_PER_REGION] = 1;
+    if (__builtin_expect(offset >= code_end, 0)) return;
+    mark(&blocks[offset / BYTES_PER_BLOCK]);
+    mark(&regions[offset / BYTES_PER_REGION]);
 }
 
 static char *append(char *end, const char *text) {
