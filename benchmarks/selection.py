@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -33,7 +34,7 @@ def changed(bench: Bench) -> Iterator[Row]:
     report, options = bench.directory / "pillow.json", (ASAN, "--sanitize-reruns=0", "--sanitize-coverage")
     (whole,) = bench.once_each(subject.pytest(*options, f"--sanitize-report={report}", shows="passed", status=None))
     with (subject.root / "src/libImaging/SgiRleDecode.c").open("a") as codec:
-        codec.write("int edited(void) { return 1; }\n")
+        codec.write(f"int edited_{time.time_ns()}(void) {{ return 1; }}\n")  # A kept folder has earlier edits.
     part = bench.run(subject.pytest(*options, "--sanitize-changed=HEAD", shows="as unaffected", status=None))
     yield Row("Pillow after an edit to one codec, with the rebuild", part, "its whole suite", whole, 0.1)
     shards = [(f"--sanitize-shard={number}/4", f"--sanitize-durations={report}") for number in (1, 2, 3, 4)]
