@@ -19,7 +19,7 @@ from pytest_sanitize.model import Outcome, Report, Run, TestResult
 
 ASAN = "--sanitize=asan"
 BY_HAND = "the recipe by hand"
-THOROUGH = "a recipe that sees as much"
+THOROUGH = "the thorough recipe"
 ONE_TEST = "tests/test_00000.py::test_sum[1]"
 
 
